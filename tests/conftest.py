@@ -1,0 +1,34 @@
+import os
+
+# Before JAX is imported. libtpu would otherwise ask a cloud metadata server who it is.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
+    PJRT_NPROC="16",  # the strict interpreter holds threads while it waits, and hangs with too few
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v6e-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+)
+
+import pytest
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real_model")])
+        items[:] = [item for item in items if not item.get_closest_marker("real_model")]
+
+
+@pytest.fixture(params=["pallas", "native", "xla"])
+def backend(request):
+    """Each back end in turn. The TPU's runs in the strict interpreter: fresh memory is NaN, and bounds are checked."""
+    from jax.experimental.pallas import tpu as pltpu
+
+    from tpu_serve.ops.backend import choose_backend
+
+    chosen = choose_backend(request.param.replace("native", "auto"), "cpu", "cpu")
+    assert chosen.kernels == request.param
+    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")):
+        yield chosen

@@ -1,0 +1,101 @@
+"""One suite for every back end's grouped matmul, against numpy in float64."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tpu_serve.ops.matmul import grouped_matmul
+from tpu_serve.weight import Scheme, Weight
+
+LAYERS, LAYER = 2, 1
+GROUPS = {
+    "mixed": ([5, 0, 37, 1, 0, 27], 70),
+    "empty experts around one": ([0, 0, 3, 0], 8),
+    "all rows in one expert": ([0, 96, 0], 96),
+    "padding tokens": ([2, 1, 4], 100),
+    "no rows at all": ([0, 0], 16),
+    "whole tiles": ([32, 64, 32], 128),
+    "dense, one row": ([1], 1),
+}
+ARITHMETIC = [
+    ("bfloat16", False),
+    ("float32", False),
+    ("int8", False),
+    ("int8", True),
+    ("float8_e4m3fn", False),
+    ("float8_e4m3fn", True),
+]
+
+
+def random_weights(rng, dtype, shape):
+    if dtype == "int8":
+        values = rng.integers(-128, 128, shape).astype(np.int8)
+    elif dtype == "float8_e4m3fn":  # every code but the two NaNs, subnormals and the negative zero included
+        values = rng.choice(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), shape).astype(np.uint8).view(dtype)
+    else:
+        return (rng.normal(size=shape) / 16).astype(dtype), None
+    return values, rng.uniform(1e-4, 1e-3, (*shape[:2], 1, shape[2])).astype(np.float32)
+
+
+def on_device(values, scales, backend, quantize_activations):
+    scheme = backend.scheme(values.dtype.name, quantize_activations)
+    if scheme.dtype == "float8_e4m3b11fnuz":
+        values, scales = (values.astype(np.float32) / 16).astype(scheme.dtype), scales * 16
+    values = values if scheme.outputs_first else values.swapaxes(2, 3)
+    values = np.ascontiguousarray(values).view(backend.buffer_dtype(scheme.dtype))
+    return Weight(jnp.asarray(values), None if scales is None else jnp.asarray(scales), scheme, jnp.int32(LAYER))
+
+
+def expected(x, values, scales, sizes, gated, quantize_activations):
+    x = x.astype(np.float32)[: sum(sizes)]
+    if quantize_activations:
+        limit = np.float32(127 if values.dtype == np.int8 else ml_dtypes.finfo(values.dtype).max)
+        factor = limit / np.abs(x).max(1, keepdims=True)
+        x = (np.rint(x * factor) if values.dtype == np.int8 else (x * factor).astype(values.dtype)).astype(float) / factor
+    matrices = values[LAYER].astype(float) * (1 if scales is None else scales[LAYER].swapaxes(1, 2))
+    y = np.einsum("mk,mnk->mn", x, matrices[np.repeat(np.arange(len(sizes)), sizes)])
+    if not gated:
+        return y
+    gate, up = np.split(y, 2, axis=1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def check(backend, sizes, rows, dtype, quantize_activations, *, gated=False, inputs=128, outputs=128, x_dtype="float32"):
+    rng = np.random.default_rng(0)
+    values, scales = random_weights(rng, dtype, (LAYERS, len(sizes), outputs * (2 if gated else 1), inputs))
+    x = (rng.normal(size=(rows, inputs)) * rng.uniform(0.2, 3, (rows, 1))).astype(x_dtype)
+    # Whatever is not in use must not be used.
+    x[sum(sizes) :] = np.nan
+    poisoned = values if scales is None else scales
+    poisoned[1 - LAYER] = poisoned[:, np.equal(sizes, 0)] = np.nan
+
+    weight = on_device(values, scales, backend, quantize_activations)
+    run = jax.jit(lambda *args: grouped_matmul(*args, backend, gated=gated, out_dtype=jnp.float32))
+    got = np.asarray(run(x, weight, jnp.array(sizes, jnp.int32)))
+    want = expected(x, values, scales, sizes, gated, quantize_activations)
+    assert got.shape == (rows, outputs)
+    np.testing.assert_allclose(got[: sum(sizes)], want, rtol=0, atol=2e-6 * np.abs(want).max(initial=0))
+
+
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize(("dtype", "quantize_activations"), [("bfloat16", False), ("int8", True)])
+def test_group_shapes(backend, groups, dtype, quantize_activations):
+    check(backend, *GROUPS[groups], dtype, quantize_activations)
+
+
+@pytest.mark.parametrize(("gated", "x_dtype"), [(False, "float32"), (True, "bfloat16")])
+@pytest.mark.parametrize(("dtype", "quantize_activations"), ARITHMETIC[:1] + ARITHMETIC[2:])
+def test_arithmetic(backend, dtype, quantize_activations, gated, x_dtype):
+    check(backend, *GROUPS["mixed"], dtype, quantize_activations, gated=gated, x_dtype=x_dtype, outputs=384)
+
+
+@pytest.mark.parametrize(("dtype", "quantize_activations"), ARITHMETIC)
+def test_widths_that_fill_no_vector(backend, dtype, quantize_activations):
+    outputs = -(-71 // backend.alignment) * backend.alignment
+    check(backend, [4, 3], 9, dtype, quantize_activations, gated=True, inputs=43, outputs=outputs)
+
+
+def test_gate_and_up_in_several_panels(backend):
+    check(backend, [3, 0, 34], 40, "int8", False, gated=True, inputs=32, outputs=2560)

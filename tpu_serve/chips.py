@@ -1,0 +1,33 @@
+"""The TPUs that the kernels know, a row each. Sizes are those of one JAX device: a v7x chip is two."""
+
+from dataclasses import dataclass
+
+MIB, GIB = 2**20, 2**30
+LANES = 128  # the width of a vector register, and so of a tile in memory
+SMEM_BYTES = MIB
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    device_kinds: tuple[str, ...]
+    hbm_bytes: int
+    vmem_bytes: int
+    mxu_width: int
+    fast_8bit: str  # the type that the MXU multiplies at twice the rate of bfloat16
+    cheap_fp8: str  # the FP8 type that widens to bfloat16 at almost no cost
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("v5e", ("TPU v5 lite", "TPU v5e"), 15 * GIB + 768 * MIB, 128 * MIB, 128, "int8", "float8_e4m3b11fnuz"),
+        Chip("v5p", ("TPU v5", "TPU v5p"), 95 * GIB, 64 * MIB, 128, "int8", "float8_e4m3b11fnuz"),
+        Chip("v6e", ("TPU v6 lite", "TPU v6e"), 31 * GIB + 256 * MIB, 128 * MIB, 256, "int8", "float8_e4m3b11fnuz"),
+        Chip("v7x", ("TPU7x",), 94 * GIB + 768 * MIB, 64 * MIB, 256, "float8_e4m3fn", "float8_e4m3fn"),
+    )
+}
+
+
+def chip_of(device_kind: str) -> Chip | None:
+    return next((chip for chip in CHIPS.values() if device_kind in chip.device_kinds), None)

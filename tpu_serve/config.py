@@ -1,0 +1,48 @@
+"""The engine's settings. Each is an argument of `LLM` and a flag of every command."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tpu_serve.validation import Count, Integer, Real
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The type of activations. auto is bfloat16; float32 is the exact mode."""
+    quantization: Literal["int8", "fp8"] | None = None
+    """Quantize a plain checkpoint while loading it."""
+    quantize_activations: bool | None = None
+    """Multiply 8-bit weights by 8-bit activations. Unset, the checkpoint and the chip decide."""
+    kv_cache_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The type of cached keys and values. auto follows dtype."""
+    kernels: Literal["auto", "pallas", "xla"] = "auto"
+    """auto picks by device. On a CPU, pallas interprets the TPU kernels."""
+    block_size: Count | None = None
+    """Tokens in a page of the KV cache."""
+    max_model_len: Annotated[Integer, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its output. Unset, the model's own, or what fits the KV cache."""
+    max_num_seqs: Count | None = None
+    """The most sequences in a step. Unset, 256 on an accelerator and 64 on a CPU."""
+    max_num_batched_tokens: Count | None = None
+    """The most tokens in a step. Unset, 2048 on an accelerator and 256 on a CPU."""
+    gpu_memory_utilization: Annotated[Real, Field(gt=0, le=1)] = 0.9
+    """The share of an accelerator's memory to use."""
+    kv_cache_memory_bytes: Count | None = None
+    """The size of the KV cache on each device. It overrides gpu_memory_utilization."""
+    enable_prefix_caching: bool = True
+    """Reuse the keys and values of prefixes that were seen before."""
+    tensor_parallel_size: Count = 1
+    """The number of devices to split the model over."""
+    enable_expert_parallel: bool = True
+    """Spread whole experts over the devices, rather than a slice of each."""
+    seed: Annotated[Integer, Field(ge=0)] | None = 0
+    """Seeds the requests that bring no seed of their own."""
+    skip_tokenizer_init: bool = False
+    """Load no tokenizer: token ids in, token ids out."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """dummy makes random weights from config.json alone."""

@@ -1,0 +1,1 @@
+"""Requests in, text out: the loop, the scheduler and the tokenizer."""

@@ -1,0 +1,1 @@
+"""One entry an operation: its XLA reference, and the choice among its kernels."""

@@ -1,0 +1,94 @@
+"""The matrix product, for experts and dense layers alike: a dense layer is a single group."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from tpu_serve.ops.backend import Backend
+from tpu_serve.ops.cpu import calls as cpu
+from tpu_serve.pallas_kernels import grouped_matmul as tpu
+from tpu_serve.pallas_kernels.ragged import pad_rows, round_up, tile_visits
+from tpu_serve.weight import Weight, quantize_rows, reinterpret
+
+
+def grouped_matmul(
+    x: Float[Array, "rows inputs"],
+    weight: Weight,
+    group_sizes: Int32[Array, " groups"],
+    backend: Backend,
+    *,
+    gated: bool = False,
+    out_dtype: Any = None,
+    rows_per_group: int | None = None,
+) -> Float[Array, "rows outputs"]:
+    """Multiplies each run of rows by its group's matrix. Rows after the last group come out undefined, NaN included.
+
+    If `gated`, a matrix's outputs are a gate and an up projection, and the result is `silu(gate) * up`.
+    `rows_per_group` is the size that a group is expected to have; it only tunes the tiles.
+    """
+    out_dtype = out_dtype or x.dtype
+    rows_per_group = rows_per_group or max(len(x) // weight.groups, 1)
+    if backend.kernels == "pallas" and backend.chip:
+        return tpu.grouped_matmul(
+            x,
+            weight,
+            group_sizes,
+            gated=gated,
+            out_dtype=out_dtype,
+            rows_per_group=rows_per_group,
+            chip=backend.chip,
+            interpret=backend.interpret,
+        )
+    if backend.kernels == "native":
+        return cpu.grouped_matmul(x, weight, group_sizes, gated).astype(out_dtype)
+    return _reference(x, weight, group_sizes, gated, out_dtype, rows_per_group)
+
+
+def _reference(
+    x: Float[Array, "rows inputs"],
+    weight: Weight,
+    group_sizes: Int32[Array, " groups"],
+    gated: bool,
+    out_dtype: Any,
+    rows_per_group: int,
+) -> Float[Array, "rows outputs"]:
+    """A loop over the tiles of the groups in use. `lax.ragged_dot` multiplies by every expert, except on a TPU."""
+    rows = len(x)
+    tile_rows = min(max(rows_per_group, 8), 512, rows)
+    x = pad_rows(x, round_up(rows, tile_rows))
+    offsets = jnp.cumulative_sum(group_sizes, include_initial=True)
+    visits = tile_visits(offsets[:-1], offsets[1:], tile_rows, capacity=len(x) // tile_rows + weight.groups - 1)
+
+    def visit(i: Array, out: Array) -> Array:
+        group, first_row = visits.span[i], visits.tile[i] * tile_rows
+        y = _product(lax.dynamic_slice_in_dim(x, first_row, tile_rows), weight, group)
+        if gated:
+            gate, up = jnp.split(y, 2, axis=1)
+            y = jax.nn.silu(gate) * up
+        row = first_row + jnp.arange(tile_rows)[:, None]
+        ours = (row >= offsets[group]) & (row < offsets[group + 1])
+        y = jnp.where(ours, y, lax.dynamic_slice_in_dim(out, first_row, tile_rows))
+        return lax.dynamic_update_slice_in_dim(out, y, first_row, axis=0)
+
+    out = jnp.zeros((len(x), weight.outputs // (2 if gated else 1)), jnp.float32)
+    return lax.fori_loop(0, visits.count, visit, out)[:rows].astype(out_dtype)
+
+
+def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array, ""]) -> Float[Array, "rows outputs"]:
+    values = reinterpret(weight.values[weight.layer, group], weight.scheme.dtype)
+    row_scales = None
+    if weight.scheme.quantize_activations:
+        x, row_scales = quantize_rows(x, weight.scheme.dtype)
+        x = x.astype(jnp.bfloat16)  # which holds every 8-bit value exactly
+    y = jnp.einsum(
+        "mk,nk->mn" if weight.scheme.outputs_first else "mk,kn->mn",
+        x,
+        values.astype(x.dtype),
+        precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT,
+        preferred_element_type=jnp.float32,
+    )
+    y = y if weight.scales is None else y * weight.scales[weight.layer, group]
+    return y if row_scales is None else y * row_scales

@@ -1,0 +1,113 @@
+"""Writes a step's keys and values into the pool, in place, on TPUs.
+
+Memory. The pool stays in HBM, aliased to the output. Its tokens are rows, and a DMA moves whole tiles of 16 rows, so
+each tile that gains a token is read, patched and written back. The new rows lie in VMEM, a slice of lanes at a time.
+A page that is being written has one owner, so no two patches meet in a tile.
+
+Loops. The grid goes over the slices of lanes. Patches go in waves: start all the reads, wait, then patch each tile
+and start its write. A step's cost is two round trips to HBM a wave, not two a sequence.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Int32
+
+from tpu_serve.chips import LANES, Chip
+from tpu_serve.pallas_kernels.ragged import RaggedBatch, pad_rows, round_up, tile_visits
+
+TILE_ROWS = 16
+WAVE = 128
+
+
+def write_kv(
+    rows: Float[Array, "tokens width"],
+    pool: Float[Array, "layers pages page_size width"],
+    layer: Int32[Array, ""],
+    batch: RaggedBatch,
+    *,
+    chip: Chip,
+    interpret: bool,
+) -> Float[Array, "layers pages page_size width"]:
+    tokens, width = rows.shape
+    page_size = pool.shape[2]
+    padded_tokens = max(round_up(tokens, TILE_ROWS), 2 * TILE_ROWS)
+    most_lanes = max(chip.vmem_bytes // 8 // (padded_tokens * rows.dtype.itemsize), LANES)
+    lanes = max(lanes for lanes in range(LANES, min(width, most_lanes) + 1, LANES) if width % lanes == 0)
+
+    starts = batch.lengths - batch.query_counts
+    capacity = min(tokens, tokens // TILE_ROWS + 2 * len(starts))
+    sequence, tile, count = tile_visits(starts, batch.lengths, TILE_ROWS, capacity)
+    position = tile * TILE_ROWS
+    patches = (
+        batch.page_table[sequence, position // page_size],
+        position % page_size,
+        batch.query_offsets[sequence] + position - starts[sequence],  # the token that would land on the first row
+        starts[sequence] - position,  # the new rows, as a range within the tile
+        batch.lengths[sequence] - position,
+    )
+    return pl.pallas_call(
+        _kernel,
+        name="write_kv",
+        out_shape=jax.ShapeDtypeStruct(pool.shape, pool.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(width // lanes,),
+            in_specs=[pl.BlockSpec((padded_tokens, lanes), lambda i, *_: (0, i)), pl.BlockSpec(memory_space=pl.ANY)],
+            out_specs=pl.BlockSpec(memory_space=pl.ANY),
+            scratch_shapes=[
+                pltpu.VMEM((min(WAVE, capacity), TILE_ROWS, lanes), pool.dtype),
+                pltpu.SemaphoreType.DMA(()),
+            ],
+        ),
+        input_output_aliases={3: 0},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("arbitrary",), vmem_limit_bytes=chip.vmem_bytes * 3 // 4
+        ),
+        interpret=interpret,
+    )(jnp.stack([layer, count]), jnp.stack(patches, axis=1).ravel(), pad_rows(rows, padded_tokens), pool)
+
+
+def _kernel(header: Any, patches: Any, rows_ref: Any, _pool_in: Any, pool: Any, tiles: Any, semaphore: Any) -> None:
+    layer, count = header[0], header[1]
+    wave_size, _, lanes = tiles.shape
+    lane_slice = pl.ds(pl.multiple_of(pl.program_id(0) * lanes, LANES), lanes)
+
+    def patch(i: Array) -> list[Array]:
+        return [patches[5 * i + field] for field in range(5)]
+
+    def in_pool(i: Array) -> Any:
+        page, row, *_ = patch(i)
+        return pool.at[layer, page, pl.ds(pl.multiple_of(row, TILE_ROWS), TILE_ROWS), lane_slice]
+
+    def read(i: Array) -> Any:
+        return pltpu.make_async_copy(in_pool(i), tiles.at[lax.rem(i, wave_size)], semaphore)
+
+    def write(i: Array) -> Any:
+        return pltpu.make_async_copy(tiles.at[lax.rem(i, wave_size)], in_pool(i), semaphore)
+
+    def patch_and_write(i: Array) -> None:
+        _, _, token, low, high = patch(i)
+        # The tokens are not aligned to tiles: load two aligned tiles around them, and rotate.
+        base = jnp.clip(token & -TILE_ROWS, 0, rows_ref.shape[0] - 2 * TILE_ROWS)
+        window = rows_ref[pl.ds(pl.multiple_of(base, TILE_ROWS), 2 * TILE_ROWS), :].astype(jnp.float32)
+        new = pltpu.roll(window, (base - token) & (2 * TILE_ROWS - 1), axis=0)[:TILE_ROWS]
+        row = lax.broadcasted_iota(jnp.int32, new.shape, 0)
+        slot = lax.rem(i, wave_size)
+        tiles[slot] = jnp.where((row >= low) & (row < high), new, tiles[slot].astype(jnp.float32)).astype(tiles.dtype)
+        write(i).start()
+
+    @pl.loop(0, pl.cdiv(count, wave_size))
+    def _(wave: Array) -> None:
+        def for_each_patch(action: Callable[[Array], None]) -> None:
+            pl.loop(wave * wave_size, jnp.minimum((wave + 1) * wave_size, count))(action)
+
+        for_each_patch(lambda i: read(i).start())
+        for_each_patch(lambda i: read(i).wait())
+        for_each_patch(patch_and_write)
+        for_each_patch(lambda i: write(i).wait())

@@ -1,0 +1,1 @@
+"""The plan, the devices' state and the step."""

@@ -1,0 +1,1 @@
+"""The mesh, and how weights are dealt out over it."""

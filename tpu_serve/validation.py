@@ -1,0 +1,41 @@
+"""Turns pydantic's reports into short messages of our own."""
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, Strict, ValidationError
+
+from tpu_serve.errors import TpuServeError
+
+
+def _plain_int(value: Any) -> Any:
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+
+
+Integer = Annotated[int, Strict(), BeforeValidator(_plain_int)]  # numpy's integers, but not True or "3"
+Count = Annotated[Integer, Field(ge=1)]
+Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+
+
+@contextmanager
+def reported_as(kind: type[TpuServeError], subject: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        faults = "; ".join(_describe(fault) for fault in error.errors()[:8])
+        raise kind(f"{subject}: {faults}" if subject else faults) from None
+
+
+def _describe(fault: Any) -> str:
+    name = ".".join(str(part) for part in fault["loc"])
+    if fault["type"] == "missing":
+        return f"{name} is missing"
+    if fault["type"] == "extra_forbidden":
+        return f"{name} is not a supported option"
+    if fault["type"] == "value_error":
+        return str(fault["ctx"]["error"])
+    rule = fault["msg"].removeprefix("Input ")
+    return f"{name or 'it'} {rule[0].lower()}{rule[1:]}, but is {reprlib.repr(fault['input'])}"

@@ -1,0 +1,69 @@
+"""The one form that every matrix takes on a device, whatever file it came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32, Shaped
+
+LIMITS = {"int8": 127.0, "float8_e4m3fn": 448.0}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    dtype: str  # of the values, even where the buffer holds their bits as unsigned integers
+    quantize_activations: bool = False  # to the same type, with a scale for each row
+    outputs_first: bool = False  # values are [outputs, inputs]
+
+
+class Weight(struct.PyTreeNode):
+    """A stack of matrices worth `values * scales`, of which `layer` selects one group: a layer's experts, or one.
+
+    Kernels get the whole stack and the index, because slicing a layer out first would copy it.
+    """
+
+    values: Shaped[Array, "layers groups inputs outputs"] | Shaped[Array, "layers groups outputs inputs"]
+    scales: Float32[Array, "layers groups 1 outputs"] | None
+    scheme: Scheme = struct.field(pytree_node=False)
+    layer: Int32[Array, ""] | None = None
+
+    @property
+    def groups(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[2 if self.scheme.outputs_first else 3]
+
+
+def select_layer(stack: Any, layer: Int32[Array, ""] | int) -> Any:
+    """One layer of a tree of stacked layers. Vectors are sliced; matrices only remember the index."""
+    index = jnp.asarray(layer, jnp.int32)
+    return jax.tree.map(
+        lambda leaf: leaf.replace(layer=index) if isinstance(leaf, Weight) else leaf[index],
+        stack,
+        is_leaf=lambda node: isinstance(node, Weight),
+    )
+
+
+def bits_dtype(dtype: str) -> str:
+    """XLA:CPU widens a whole buffer of narrow floats to slice or update it, so there we hold their bits."""
+    return {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}.get(dtype, dtype)
+
+
+def reinterpret(array: Shaped[Array, "*shape"], dtype: Any) -> Shaped[Array, "*shape"]:
+    return lax.bitcast_convert_type(array, jnp.dtype(dtype))
+
+
+def quantize_rows(
+    x: Float[Array, "rows inputs"], dtype: str
+) -> tuple[Shaped[Array, "rows inputs"], Float32[Array, "rows 1"]]:
+    """Symmetric quantization with a scale for each row. Every back end quantizes activations through this."""
+    limit = LIMITS[dtype]
+    x = x.astype(jnp.float32)
+    largest = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True), 1e-30)
+    scaled = x * (limit / largest)
+    return (jnp.round(scaled) if dtype == "int8" else scaled).astype(dtype), largest * (1 / limit)
