@@ -53,7 +53,9 @@ def expected(x, values, scales, sizes, gated, quantize_activations):
     if quantize_activations:
         limit = np.float32(127 if values.dtype == np.int8 else ml_dtypes.finfo(values.dtype).max)
         factor = limit / np.abs(x).max(1, keepdims=True)
-        x = (np.rint(x * factor) if values.dtype == np.int8 else (x * factor).astype(values.dtype)).astype(float) / factor
+        x = (np.rint(x * factor) if values.dtype == np.int8 else (x * factor).astype(values.dtype)).astype(
+            float
+        ) / factor
     matrices = values[LAYER].astype(float) * (1 if scales is None else scales[LAYER].swapaxes(1, 2))
     y = np.einsum("mk,mnk->mn", x, matrices[np.repeat(np.arange(len(sizes)), sizes)])
     if not gated:
@@ -62,7 +64,9 @@ def expected(x, values, scales, sizes, gated, quantize_activations):
     return gate / (1 + np.exp(-gate)) * up
 
 
-def check(backend, sizes, rows, dtype, quantize_activations, *, gated=False, inputs=128, outputs=128, x_dtype="float32"):
+def check(
+    backend, sizes, rows, dtype, quantize_activations, *, gated=False, inputs=128, outputs=128, x_dtype="float32"
+):
     rng = np.random.default_rng(0)
     values, scales = random_weights(rng, dtype, (LAYERS, len(sizes), outputs * (2 if gated else 1), inputs))
     x = (rng.normal(size=(rows, inputs)) * rng.uniform(0.2, 3, (rows, 1))).astype(x_dtype)

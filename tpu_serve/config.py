@@ -46,3 +46,5 @@ class EngineConfig(BaseModel):
     """A branch, tag or commit of a model on the hub."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy makes random weights from config.json alone."""
+    use_tqdm_on_load: bool = True
+    """Show a progress bar while loading."""

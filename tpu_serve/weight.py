@@ -29,6 +29,7 @@ class Weight(struct.PyTreeNode):
     scales: Float32[Array, "layers groups 1 outputs"] | None
     scheme: Scheme = struct.field(pytree_node=False)
     layer: Int32[Array, ""] | None = None
+    padding: int = struct.field(pytree_node=False, default=0)  # trailing outputs that only fill a tile
 
     @property
     def groups(self) -> int:

@@ -92,7 +92,9 @@ def _reference(
 
         def fold(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             previous, total, weighted = state
-            pages = batch.page_table.at[sequence, block * pages_per_block + jnp.arange(pages_per_block)].get(mode="clip")
+            pages = batch.page_table.at[sequence, block * pages_per_block + jnp.arange(pages_per_block)].get(
+                mode="clip"
+            )
             rows = reinterpret(pool[layer, pages], _element_type(pool)).reshape(block_tokens, kv_heads, -1)
             key_position = block * block_tokens + jnp.arange(block_tokens)
             rows = jnp.where((key_position < length)[:, None, None], rows, 0).astype(jnp.float32)  # 0 * NaN is NaN

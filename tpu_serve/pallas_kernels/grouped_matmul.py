@@ -81,7 +81,7 @@ def grouped_matmul(
         pad_rows(x, row_tiles * tile_rows),
         [operands] * halves,
     )
-    return out[:rows]
+    return out[:rows, : outputs - weight.padding]
 
 
 def _tile_columns(outputs: int, column_bytes: int, chip: Chip) -> int:

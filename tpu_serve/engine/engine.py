@@ -1,0 +1,125 @@
+"""The loop's body: schedule, run, commit. One thread at a time may use an engine."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.config import EngineConfig
+from tpu_serve.engine.intake import Intake
+from tpu_serve.engine.request import Completion, Request
+from tpu_serve.engine.scheduler import Chunk, Scheduler
+from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.outputs import Logprob
+from tpu_serve.runner.batch import Work
+from tpu_serve.runner.logprobs import Scores
+from tpu_serve.runner.plan import make_plan
+from tpu_serve.runner.runner import Runner
+from tpu_serve.runner.sampling import NO_TOKEN, draw_row, needs_adjustments
+from tpu_serve.runner.step import StepOutput
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, model: str, config: EngineConfig) -> None:
+        folder = Folder.find(model, config.revision)
+        self.config = config
+        self.plan = plan = make_plan(folder, config, jax.devices())
+        self.tokenizer = None if config.skip_tokenizer_init else Tokenizer(folder.path)
+        self.intake = Intake(folder, self.tokenizer, plan.family.vocab_size, plan.paging.max_model_len, config.seed)
+        for note in plan.notes:
+            logger.info(note)
+        self.runner = Runner(plan, config)
+        self.scheduler = self._new_scheduler()
+        self._unfinished: dict[Completion, None] = {}  # in order of arrival
+        self._interrupted = False
+
+    def add(self, request: Request) -> None:
+        for completion in request.completions:
+            self._unfinished[completion] = None
+            self.scheduler.add(completion)
+
+    def abort(self, request: Request) -> None:
+        for completion in request.completions:
+            if completion in self._unfinished:
+                del self._unfinished[completion]
+                if not self._interrupted:  # else the scheduler is about to be discarded
+                    self.scheduler.remove(completion)
+
+    def step(self) -> list[Request]:
+        """Advances the unfinished requests, and returns those that have something new."""
+        if self._interrupted:
+            self._start_over()
+        self._interrupted = True  # until the end of this step, whatever is raised and wherever
+        chunks = self.scheduler.schedule()
+        works = [self._work(chunk) for chunk in chunks]
+        advanced = self._commit(chunks, works, self.runner.run(works)) if works else []
+        self._interrupted = False
+        return advanced
+
+    def _work(self, chunk: Chunk[Completion]) -> Work:
+        completion, start, end, admitted = chunk
+        request, params, slot = completion.request, completion.request.params, completion.slot or 0
+        if admitted and needs_adjustments(params):
+            stops = request.end_tokens | set(params.stop_token_ids)
+            self.runner.set_adjustments(slot, params, request.prompt, completion.tokens[len(request.prompt) :], stops)
+        draw = draw_row(params, slot, completion.seed, completion.generated) if end == len(completion.tokens) else None
+        first, last = completion.unscored.start, min(completion.unscored.stop, end)
+        targets = request.prompt[first + 1 : last + 1]
+        tokens = completion.tokens[start:end]
+        return Work(tokens, start, completion.pages, draw, targets, first - start, params.prompt_logprobs or 0)
+
+    def _commit(self, chunks: list[Chunk[Completion]], works: list[Work], output: StepOutput) -> list[Request]:
+        target_scores = _rows(output.target_scores)
+        for (completion, *_), work in zip(chunks, works, strict=True):
+            if work.targets and completion.request.prompt_logprobs is not None:
+                for target, scores in zip(work.targets, target_scores, strict=False):
+                    completion.request.prompt_logprobs.append(self._logprobs(target, scores, work.top_count))
+
+        drawn = [chunk.sequence for chunk, work in zip(chunks, works, strict=True) if work.draw]
+        wanted = any(completion.request.params.logprobs is not None for completion in drawn)
+        token_scores = _rows(output.token_scores) if wanted else itertools.repeat(None)
+        for completion, token, row in zip(drawn, np.asarray(output.tokens).tolist(), token_scores, strict=False):
+            top_count = completion.request.params.logprobs
+            if token == NO_TOKEN:
+                logger.error("Request %s failed: no token has a finite logit.", completion.request.id)
+                completion.finish("error")
+            else:
+                completion.append(
+                    token, None if top_count is None or not row else self._logprobs(token, row, top_count)
+                )
+            if completion.finished:
+                del self._unfinished[completion]
+                self.scheduler.remove(completion)
+        return list(dict.fromkeys(completion.request for completion in drawn))
+
+    def _logprobs(self, token: int, row: Scores, top_count: int) -> dict[int, Logprob]:
+        top_count = min(top_count, self.plan.family.vocab_size)
+        top = zip(row.top_tokens[:top_count].tolist(), row.top_logprobs.tolist(), itertools.count(1))
+        return {
+            token: Logprob(logprob, rank, self.tokenizer.token_text(token) if self.tokenizer else None)
+            for token, logprob, rank in [(token, float(row.logprob), int(row.rank)), *top]
+        }
+
+    def _start_over(self) -> None:
+        """After a step that did not end, neither the pages nor the cache can be trusted. Only tokens are kept."""
+        self.runner.reset()
+        self.scheduler = self._new_scheduler()
+        self._unfinished = {completion: None for completion in self._unfinished if not completion.finished}
+        for completion in self._unfinished:
+            self.scheduler.add(completion)
+
+    def _new_scheduler(self) -> Scheduler[Completion]:
+        paging, limits = self.plan.paging, self.plan.limits
+        return Scheduler(
+            paging.pages, paging.page_size, limits.sequences, limits.tokens, self.config.enable_prefix_caching
+        )
+
+
+def _rows(scores: Scores) -> Iterator[Scores]:
+    """Fetches the scores from the device when the first row is asked for."""
+    yield from map(Scores._make, zip(*jax.device_get(scores), strict=True))

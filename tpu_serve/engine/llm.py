@@ -1,0 +1,173 @@
+"""The Python interface."""
+
+import logging
+import os
+import threading
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from tpu_serve.config import EngineConfig
+from tpu_serve.engine.engine import Engine
+from tpu_serve.engine.intake import Prompt
+from tpu_serve.engine.request import Request
+from tpu_serve.engine.tokenizer import Conversation
+from tpu_serve.errors import ConfigError, RequestError, TpuServeError
+from tpu_serve.outputs import RequestOutput
+from tpu_serve.sampling_params import SamplingParams
+from tpu_serve.validation import reported_as
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model on this process's devices, from a hub name or a folder. `settings` are those of docs/python.md.
+
+    The engine runs in the calling thread, with no event loop of its own. Calls from several threads, and streams that
+    are open at once, share its steps.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        with reported_as(ConfigError):
+            config = EngineConfig(**settings)
+        _show_notes()
+        self._lock = threading.Lock()
+        self._abandoned: list[Request] = []
+        self._open_engine: Engine | None = Engine(os.fspath(model), config)
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Completes each prompt, and returns the results in the same order. If one is invalid, none is run."""
+        requests = self._requests(prompts, sampling_params)
+        bar = tqdm(desc="Generating", total=len(requests), unit="prompt", miniters=0, disable=not use_tqdm)
+        with bar, closing(self._run(requests)) as steps:
+            for _ in steps:
+                if use_tqdm:
+                    tokens = sum(completion.generated for request in requests for completion in request.completions)
+                    bar.set_postfix_str(f"{tokens} tokens", refresh=False)
+                    bar.update(sum(request.finished for request in requests) - bar.n)
+        return [request.take_output() for request in requests]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them. `template_options` are those of `render_chat`."""
+        several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        prompts = [self.render_chat(conversation, **template_options) for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def render_chat(
+        self,
+        messages: Conversation,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """A conversation as a prompt for `generate` or `stream`."""
+        tokenizer = self._engine.intake.require_tokenizer("chat")
+        text = tokenizer.render_chat(
+            messages,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            variables=chat_template_kwargs,
+        )
+        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields what is new after each step: text, tokens and log-probabilities. Closing it cancels the request."""
+        request = self._engine.intake.request(prompt, sampling_params)
+
+        def deltas() -> Generator[RequestOutput, None, None]:
+            with closing(self._run([request])) as steps:
+                for _ in steps:
+                    with self._lock:
+                        output = request.take_output()
+                    if output.outputs:
+                        yield output
+
+        return deltas()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own, from generation_config.json. They apply where a call gives no parameters."""
+        return self._engine.intake.defaults.model_copy(deep=True)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        return self._engine.intake.require_tokenizer("get_tokenizer").pretrained
+
+    def close(self) -> None:
+        """Frees the weights and the KV cache at once."""
+        with self._lock:
+            if self._open_engine:
+                self._open_engine.runner.close()
+            self._open_engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise TpuServeError("this LLM is closed")
+        return self._open_engine
+
+    def _requests(self, prompts: Prompt | Iterable[Prompt], params: Params) -> list[Request]:
+        intake = self._engine.intake
+        single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+        listed: list[Any] = [prompts] if single else list(prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(listed)
+        if len(each) != len(listed):
+            raise RequestError(f"there are {len(listed)} prompts, but {len(each)} sets of sampling parameters")
+        requests = []
+        for index, (prompt, own_params) in enumerate(zip(listed, each, strict=True)):
+            try:
+                requests.append(intake.request(prompt, own_params))
+            except RequestError as error:
+                raise RequestError(f"prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
+        return requests
+
+    def _run(self, requests: list[Request]) -> Generator[None, None, None]:
+        """Steps until the requests are finished, pausing after each step and once more at the end."""
+        try:
+            with self._lock:
+                for request in requests:
+                    self._engine.add(request)
+            for request in requests:
+                while not request.finished:
+                    with self._lock:
+                        while self._abandoned:
+                            self._engine.abort(self._abandoned.pop())
+                        self._engine.step()
+                    yield
+            yield
+        finally:
+            # The garbage collector may close a stream in the middle of a step, so the next step does the aborting.
+            self._abandoned += [request for request in requests if not request.finished]
+
+
+def _show_notes() -> None:
+    """The engine's few notes go to stderr, unless the program has set up logging of its own."""
+    logger = logging.getLogger("tpu_serve")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())

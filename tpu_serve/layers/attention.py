@@ -1,0 +1,41 @@
+"""Self-attention with grouped queries. Each device has some of the heads."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Float32, Int32
+
+from tpu_serve.layers.context import Context
+from tpu_serve.layers.norm import RmsNorm
+from tpu_serve.ops.attention import Pool, paged_attention
+from tpu_serve.sharding.mesh import all_sum
+from tpu_serve.weight import Weight
+
+
+class Attention(struct.PyTreeNode):
+    qkv: Weight
+    output: Weight
+    qkv_bias: Float32[Array, "*layers qkv"] | None
+    output_bias: Float32[Array, "*layers hidden"] | None
+    query_norm: RmsNorm | None
+    key_norm: RmsNorm | None
+    kv_heads: int = struct.field(pytree_node=False)
+    head_dim: int = struct.field(pytree_node=False)
+    scale: float = struct.field(pytree_node=False)
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], pool: Pool, layer: Int32[Array, ""], context: Context
+    ) -> tuple[Float[Array, "tokens hidden"], Pool]:
+        heads = _biased(context.linear(x, self.qkv), self.qkv_bias).reshape(len(x), -1, self.head_dim)
+        query_heads = heads.shape[1] - 2 * self.kv_heads
+        queries, keys, values = jnp.split(heads, [query_heads, query_heads + self.kv_heads], axis=1)
+        if self.query_norm and self.key_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries = context.rotation(queries).reshape(len(x), self.kv_heads, -1, self.head_dim)
+        attended, pool = paged_attention(
+            queries, context.rotation(keys), values, pool, layer, context.batch, context.backend, scale=self.scale
+        )
+        return _biased(all_sum(context.linear(attended.reshape(len(x), -1), self.output)), self.output_bias), pool
+
+
+def _biased(x: Float[Array, "tokens width"], bias: Float32[Array, " width"] | None) -> Float[Array, "tokens width"]:
+    return x if bias is None else (x + bias).astype(x.dtype)

@@ -1,0 +1,25 @@
+"""What all the layers of one step share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Array, Float
+
+from tpu_serve.layers.rope import Rotation
+from tpu_serve.ops.backend import Backend
+from tpu_serve.ops.matmul import grouped_matmul
+from tpu_serve.pallas_kernels.ragged import RaggedBatch
+from tpu_serve.weight import Weight
+
+
+@dataclass(frozen=True)
+class Context:
+    backend: Backend
+    batch: RaggedBatch
+    rotation: Rotation
+
+    def linear(
+        self, x: Float[Array, "tokens inputs"], weight: Weight, *, gated: bool = False, out_dtype: Any = None
+    ) -> Float[Array, "tokens outputs"]:
+        """Padding tokens are skipped, and come out undefined."""
+        return grouped_matmul(x, weight, self.batch.token_count[None], self.backend, gated=gated, out_dtype=out_dtype)

@@ -1,0 +1,140 @@
+"""Everything that is decided before a weight is read, from the config and the safetensors headers alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from tpu_serve.checkpoint.compressed_tensors import QuantizationConfig, parse_quantization
+from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.loading import abstract_weights, stack_layers
+from tpu_serve.checkpoint.matching import QUANTIZED_ON_LOAD, Matcher
+from tpu_serve.checkpoint.tensors import read_headers
+from tpu_serve.config import EngineConfig
+from tpu_serve.errors import ConfigError
+from tpu_serve.layers.decoder import Decoder
+from tpu_serve.models import parse_family
+from tpu_serve.models.family import Family
+from tpu_serve.ops.attention import Pool, pool_width
+from tpu_serve.ops.backend import Backend, choose_backend
+from tpu_serve.runner.capacity import Paging, StepLimits, plan_paging, step_limits
+from tpu_serve.runner.sampling import Adjustments
+from tpu_serve.sharding.mesh import bytes_per_device, make_mesh, sharded
+from tpu_serve.sharding.rules import Rules
+from tpu_serve.weight import Weight
+
+CPU_POOL_BYTES = 10**9
+
+
+class State(NamedTuple):
+    """What the step changes. It is donated, so each change is made in place."""
+
+    pool: Pool
+    adjustments: Adjustments
+
+
+@dataclass(frozen=True)
+class Plan:
+    family: Family
+    mesh: Mesh
+    backend: Backend
+    dtype: str
+    limits: StepLimits
+    paging: Paging
+    stacks: Decoder  # where the weights come from
+    weights: Decoder  # abstract, with shardings
+    state: State  # abstract, with shardings
+    scratch_bytes: int  # an upper estimate, for each device
+    notes: tuple[str, ...]  # the choices that a user should hear of
+
+
+def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> Plan:
+    """`devices` may be those of a compile-only topology."""
+    settings = folder.read_json("config.json")
+    family, quantization = parse_family(settings), parse_quantization(settings)
+    _check_quantization(config, quantization)
+    mesh = make_mesh(devices, config.tensor_parallel_size)
+    backend = choose_backend(config.kernels, devices[0].platform, devices[0].device_kind)
+    rules = Rules(mesh.size, backend.alignment, config.enable_expert_parallel)
+
+    tensors = None if config.load_format == "dummy" else read_headers(folder.weight_files())
+    sources, skipped = Matcher(tensors, quantization, config, backend).match(family.declare(rules))
+    stacks = stack_layers(sources, mesh)
+    weights = abstract_weights(stacks, mesh)
+
+    dtype = "bfloat16" if config.dtype == "auto" else config.dtype
+    kv_dtype = backend.buffer_dtype(dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
+    width = pool_width(family.heads(rules).kv_heads, family.head_size, backend)
+
+    def pool(pages: int, page_size: int) -> Any:
+        return sharded(mesh, (family.num_hidden_layers, pages, page_size, width), kv_dtype, split_axis=3)
+
+    limits = step_limits(config, backend)
+    local_vocab = rules.vocabulary(family.vocab_size).width
+    adjustments = Adjustments.abstract(mesh, limits.sequences, local_vocab)
+    scratch = _scratch_bytes(family, limits, local_vocab)
+    budget = _pool_budget(config, backend, mesh, bytes_per_device((weights, adjustments)), scratch)
+    token_bytes = bytes_per_device(pool(1, 1))
+    paging = plan_paging(config, backend, limits.sequences, family.max_position_embeddings, budget, token_bytes)
+    state = State(pool(paging.pages, paging.page_size), adjustments)
+
+    notes = [
+        f"{backend} on {mesh.size} {backend.platform} device(s): {_arithmetic(weights, dtype)}. Each holds "
+        f"{_gb(bytes_per_device(weights))} of weights and {_gb(bytes_per_device(state.pool))} of KV cache "
+        f"({paging.pages * paging.page_size} tokens).",
+        *skipped,
+    ]
+    if not config.max_model_len and paging.max_model_len < family.max_position_embeddings:
+        notes.append(
+            f"max_model_len is {paging.max_model_len}, not the model's {family.max_position_embeddings}, "
+            "to fit the KV cache."
+        )
+    if "gpu_memory_utilization" in config.model_fields_set and backend.platform == "cpu":
+        notes.append("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
+    return Plan(family, mesh, backend, dtype, limits, paging, stacks, weights, state, scratch, tuple(notes))
+
+
+def _check_quantization(config: EngineConfig, stored: QuantizationConfig | None) -> None:
+    if stored and config.quantization:
+        dtypes = {group.weights.dtype for group in stored.config_groups.values()}
+        if dtypes != {QUANTIZED_ON_LOAD[config.quantization]}:
+            raise ConfigError(
+                f"quantization is {config.quantization!r}, but the checkpoint is quantized already, to "
+                f"{' and '.join(sorted(dtypes))}; leave it unset"
+            )
+    if config.quantize_activations and not (stored or config.quantization):
+        raise ConfigError("quantize_activations needs 8-bit weights; set quantization to 'int8' or 'fp8'")
+
+
+def _scratch_bytes(family: Family, limits: StepLimits, local_vocab: int) -> int:
+    """A few float32 copies of the two largest temporaries: the rows sent to experts, and the logits."""
+    routed = limits.tokens * (family.num_experts_per_tok + 2) * family.hidden_size
+    return 4 * (3 * routed + 8 * limits.logit_rows * local_vocab)
+
+
+def _pool_budget(config: EngineConfig, backend: Backend, mesh: Mesh, resident: int, scratch: int) -> int:
+    if backend.platform == "cpu":
+        return config.kv_cache_memory_bytes or CPU_POOL_BYTES // mesh.size
+    memory = backend.chip.hbm_bytes if backend.chip else mesh.local_devices[0].memory_stats()["bytes_limit"]
+    allowed = memory if config.kv_cache_memory_bytes else int(memory * config.gpu_memory_utilization)
+    free = allowed - resident - scratch
+    if free < (config.kv_cache_memory_bytes or 1):
+        cache = f" and {_gb(config.kv_cache_memory_bytes)} of KV cache" if config.kv_cache_memory_bytes else ""
+        raise ConfigError(
+            f"each device would hold {_gb(resident)} of weights{cache} beside {_gb(scratch)} of scratch, but may use "
+            f"{_gb(allowed)}; raise tensor_parallel_size, or use a quantized checkpoint"
+        )
+    return config.kv_cache_memory_bytes or free
+
+
+def _arithmetic(weights: Decoder, dtype: str) -> str:
+    leaves = jax.tree.leaves(weights.blocks, is_leaf=lambda node: isinstance(node, Weight))
+    schemes = {leaf.scheme for leaf in leaves if isinstance(leaf, Weight) and leaf.scales is not None}
+    described = (f"{s.dtype} weights by {s.dtype if s.quantize_activations else dtype} activations" for s in schemes)
+    return ", ".join(sorted(described)) or f"unquantized weights by {dtype} activations"
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:.2f} GB"

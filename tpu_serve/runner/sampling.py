@@ -1,0 +1,166 @@
+"""Chooses tokens on the devices. Each feature is behind a condition, so one that no row uses costs nothing."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float32, Int32, Num, UInt32
+
+from tpu_serve.chips import LANES
+from tpu_serve.runner.logprobs import Logits, best, largest, local_tokens
+from tpu_serve.sampling_params import SamplingParams
+from tpu_serve.sharding.mesh import all_sum, first_local, sharded
+from tpu_serve.weight import reinterpret
+
+NO_TOKEN = -1  # what a row yields when its logits are not numbers
+GREEDY_BELOW = 1e-5
+IS_STOP, IN_PROMPT, ONE_OUTPUT = 1, 2, 4  # a history entry is two flags and a count
+
+
+class Draws(NamedTuple):
+    """The settings of each row that samples. Rows of zeros are greedy and ask for nothing."""
+
+    slot: Int32[Array, " rows"]
+    adjusted: Int32[Array, " rows"]  # whether the slot's adjustments apply
+    stops_masked: Int32[Array, " rows"]
+    top_k: Int32[Array, " rows"]
+    logprobs: Int32[Array, " rows"]  # 0 for none, else one more than the likeliest tokens to report
+    position: Int32[Array, " rows"]  # in the output; with the seed, it fixes the noise
+    seed_high: UInt32[Array, " rows"]
+    seed_low: UInt32[Array, " rows"]
+    temperature: Float32[Array, " rows"]
+    top_p: Float32[Array, " rows"]
+    min_p: Float32[Array, " rows"]
+    presence_penalty: Float32[Array, " rows"]
+    frequency_penalty: Float32[Array, " rows"]
+    repetition_penalty: Float32[Array, " rows"]
+
+
+DRAW_DTYPES = ("int32",) * 6 + ("uint32",) * 2 + ("float32",) * 6
+
+
+def draw_row(params: SamplingParams, slot: int, seed: int, position: int) -> tuple[float, ...]:
+    """One row of `Draws`, on the host. Extremes are clamped to what 32 bits hold."""
+    return (
+        slot,
+        needs_adjustments(params),
+        position < params.min_tokens,
+        min(max(params.top_k, 0), 2**30),
+        0 if params.logprobs is None else params.logprobs + 1,
+        position,
+        seed >> 32 & 0xFFFFFFFF,
+        seed & 0xFFFFFFFF,
+        min(params.temperature, 1e20),
+        params.top_p,
+        params.min_p,
+        params.presence_penalty,
+        params.frequency_penalty,
+        min(max(params.repetition_penalty, 1e-20), 1e20),
+    )
+
+
+def needs_adjustments(params: SamplingParams) -> bool:
+    penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    return bool(penalized or params.logit_bias or params.min_tokens)
+
+
+class Adjustments(NamedTuple):
+    """What masks, biases and penalties know of each running sequence. Only those that use them have a valid row."""
+
+    history: Int32[Array, "slots local_vocab"]
+    bias: Float32[Array, "slots local_vocab"]
+
+    @classmethod
+    def abstract(cls, mesh: Mesh, slots: int, local_vocab: int) -> Any:
+        shapes: list[Any] = [sharded(mesh, (slots, local_vocab), dtype, split_axis=1) for dtype in ("int32", "float32")]
+        return cls(*shapes)
+
+    @classmethod
+    def row(
+        cls, width: int, params: SamplingParams, prompt: Sequence[int], output: Sequence[int], stops: Collection[int]
+    ) -> Any:
+        """One sequence's row over the whole padded vocabulary, on the host."""
+        history: Any = np.bincount(np.array(output, int), minlength=width).astype(np.int32) * ONE_OUTPUT
+        history[list(prompt)] |= IN_PROMPT
+        history[list(stops)] |= IS_STOP
+        bias: Any = np.zeros(width, np.float32)
+        if params.logit_bias:
+            bias[list(params.logit_bias)] = list(params.logit_bias.values())
+        return cls(history[None], bias[None])
+
+    def apply(self, logits: Logits, draws: Draws) -> Logits:
+        history = self.history[draws.slot]
+        count = history // ONE_OUTPUT
+        adjusted = logits + self.bias[draws.slot]
+        penalty = draws.repetition_penalty[:, None]
+        repeated = jnp.where(adjusted > 0, adjusted / penalty, adjusted * penalty)
+        adjusted = jnp.where(history >= IN_PROMPT, repeated, adjusted)
+        adjusted -= draws.frequency_penalty[:, None] * count + draws.presence_penalty[:, None] * (count > 0)
+        adjusted = jnp.where(history & IS_STOP & draws.stops_masked[:, None], -jnp.inf, adjusted)
+        return jnp.where(draws.adjusted[:, None], adjusted, logits)
+
+    def record(self, tokens: Int32[Array, " rows"], draws: Draws) -> "Adjustments":
+        width = self.history.shape[1]
+        local = tokens - first_local(width)
+        local = jnp.where((draws.adjusted > 0) & (local >= 0), local, width)
+        return self._replace(history=self.history.at[draws.slot, local].add(ONE_OUTPUT, mode="drop"))
+
+
+def sample(logits: Logits, draws: Draws, adjustments: Adjustments) -> Int32[Array, " rows"]:
+    logits = lax.cond(draws.adjusted.any(), lambda: adjustments.apply(logits, draws), lambda: logits)
+    random = draws.temperature >= GREEDY_BELOW
+    logits = lax.cond(random.any(), lambda: jnp.where(random[:, None], _perturb(logits, draws), logits), lambda: logits)
+    token, logit = best(logits)
+    return jnp.where(jnp.isfinite(logit), token, NO_TOKEN)
+
+
+def _perturb(logits: Logits, draws: Draws) -> Logits:
+    """Scores whose largest is a sample from the filtered distribution (the Gumbel-max trick)."""
+    random = draws.temperature >= GREEDY_BELOW
+    gap = jnp.abs(largest(logits)[:, None] - logits) / draws.temperature[:, None]
+    gap = jnp.where(gap > -jnp.log(draws.min_p)[:, None], jnp.inf, gap)
+
+    by_count, by_mass = random & (draws.top_k > 0), random & (draws.top_p < 1)
+
+    def top_k(gap: Logits) -> Logits:
+        return _keep_within(gap, by_count, jnp.float32(1), draws.top_k)
+
+    def top_p(gap: Logits) -> Logits:
+        mass = jnp.exp(-gap)
+        return _keep_within(gap, by_mass, mass, draws.top_p * all_sum(mass.sum(axis=1)))
+
+    gap = lax.cond(by_count.any(), top_k, lambda gap: gap, gap)
+    gap = lax.cond(by_mass.any(), top_p, lambda gap: gap, gap)
+    return _noise(logits, draws) - gap
+
+
+def _keep_within(
+    gap: Logits, rows: Bool[Array, " rows"], amounts: Float32[Array, "..."], wanted: Num[Array, " rows"]
+) -> Logits:
+    """Keeps the least gaps whose amounts reach `wanted`. It bisects, as floats above 0 order as their bits do."""
+    bits = reinterpret(gap, jnp.int32)
+
+    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        enough = all_sum(jnp.where(bits <= middle[:, None], amounts, 0).sum(axis=1)) >= wanted
+        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
+
+    infinity = reinterpret(jnp.full(len(gap), jnp.inf, jnp.float32), jnp.int32)
+    _, threshold = lax.fori_loop(0, 31, halve, (jnp.zeros_like(infinity), infinity))
+    return jnp.where(rows[:, None] & (gap > reinterpret(threshold, jnp.float32)[:, None]), jnp.inf, gap)
+
+
+def _noise(logits: Logits, draws: Draws) -> Logits:
+    """Keyed by seed, position and block of the vocabulary, so neither the batch nor the mesh changes it."""
+    blocks = local_tokens(logits)[::LANES] // LANES
+
+    def of_row(seed: UInt32[Array, " 2"], position: Int32[Array, ""]) -> Float32[Array, " local_vocab"]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+        return jax.vmap(lambda block: jax.random.gumbel(jax.random.fold_in(key, block), (LANES,)))(blocks).ravel()
+
+    return jax.vmap(of_row)(jnp.stack([draws.seed_high, draws.seed_low], axis=1), draws.position)

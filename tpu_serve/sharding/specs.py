@@ -1,0 +1,54 @@
+"""What a model asks of a checkpoint. A declared model has these as its leaves, where the loaded one has arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from tpu_serve.sharding.rules import Share
+
+
+class Stored(NamedTuple):
+    """A tensor's name, and which of its equal runs of outputs is meant.
+
+    For experts, a name with `{expert}` stands for one tensor each, and a name without for all of them fused.
+    """
+
+    name: str
+    part: int = 0
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One projection's outputs, and the places where publishers store them. The first that exists is used."""
+
+    share: Share
+    places: tuple[Stored, ...]
+
+
+def outputs(share: Share, *places: str | Stored) -> Outputs:
+    return Outputs(share, tuple(Stored(place) if isinstance(place, str) else place for place in places))
+
+
+Role = Literal["projection", "scores", "embedding"]  # only projections are quantized while loading
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    parts: tuple[Outputs, ...]  # joined on each device, each with its own scales
+    inputs: Share
+    experts: Share | None
+    role: Role
+
+
+@dataclass(frozen=True)
+class VectorSpec:
+    parts: tuple[Outputs, ...]
+
+
+def matrix(parts: Sequence[Outputs], inputs: Share, experts: Share | None = None, role: Role = "projection") -> Any:
+    return MatrixSpec(tuple(parts), inputs, experts, role)
+
+
+def vector(*parts: Outputs) -> Any:
+    return VectorSpec(parts)
