@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tpu_serve.ops.attention import paged_attention, pool_width
+from tpu_serve.ops.attention import paged_attention, plan_writes, pool_width
 from tpu_serve.pallas_kernels.ragged import RaggedBatch
 
 LAYERS, LAYER, SCALE = 2, 1, 0.11
@@ -55,7 +55,12 @@ def check(backend, sequences, tokens, *, kv_heads=2, group=8, head_dim=64, page_
 
     batch = RaggedBatch(offsets, np.array([*lengths, 0, 0], np.int32), table)
     pool = before.reshape(*before.shape[:3], width).view(backend.buffer_dtype(dtype))
-    run = jax.jit(lambda *args: paged_attention(*args, backend, scale=SCALE))
+
+    @jax.jit
+    def run(queries, keys, values, pool, layer, batch):
+        writes = plan_writes(batch, tokens, pool, backend)
+        return paged_attention(queries, keys, values, pool, layer, batch, writes, backend, scale=SCALE)
+
     got, pool = run(queries, keys, values, pool, np.int32(LAYER), batch)
     tolerance = 1e-5 if dtype == "float32" else 2e-2  # bfloat16 keeps 8 bits of outputs as large as 4
     np.testing.assert_allclose(np.asarray(got, float)[: sum(counts)], np.concatenate(want), rtol=0, atol=tolerance)

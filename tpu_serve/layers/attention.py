@@ -31,8 +31,9 @@ class Attention(struct.PyTreeNode):
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries = context.rotation(queries).reshape(len(x), self.kv_heads, -1, self.head_dim)
+        keys = context.rotation(keys)
         attended, pool = paged_attention(
-            queries, context.rotation(keys), values, pool, layer, context.batch, context.backend, scale=self.scale
+            queries, keys, values, pool, layer, context.batch, context.writes, context.backend, scale=self.scale
         )
         return _biased(all_sum(context.linear(attended.reshape(len(x), -1), self.output)), self.output_bias), pool
 

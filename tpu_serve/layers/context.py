@@ -6,6 +6,7 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from tpu_serve.layers.rope import Rotation
+from tpu_serve.ops.attention import Writes
 from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.matmul import grouped_matmul
 from tpu_serve.pallas_kernels.ragged import RaggedBatch
@@ -16,6 +17,7 @@ from tpu_serve.weight import Weight
 class Context:
     backend: Backend
     batch: RaggedBatch
+    writes: Writes
     rotation: Rotation
 
     def linear(

@@ -13,7 +13,7 @@ from tpu_serve.layers.context import Context
 from tpu_serve.layers.feed_forward import Mlp, Moe
 from tpu_serve.layers.norm import RmsNorm
 from tpu_serve.layers.rope import Rope
-from tpu_serve.ops.attention import Pool
+from tpu_serve.ops.attention import Pool, plan_writes
 from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.matmul import grouped_matmul
 from tpu_serve.pallas_kernels.ragged import RaggedBatch
@@ -76,7 +76,8 @@ class Decoder(struct.PyTreeNode):
         self, tokens: Int32[Array, " tokens"], pool: Pool, batch: RaggedBatch, backend: Backend, dtype: Any
     ) -> tuple[Float[Array, "tokens hidden"], Pool]:
         _, positions = batch.locate(len(tokens))
-        context = Context(backend, batch, self.rope.at(positions))
+        once = plan_writes(batch, len(tokens), pool, backend), self.rope.at(positions)
+        context = Context(backend, batch, *lax.optimization_barrier(once))  # or XLA sinks them into the layers' loop
 
         def run_layer(stack: Block, first: int, carry: tuple[Array, Pool], index: Array) -> tuple[Any, None]:
             return select_layer(stack, index)(*carry, first + index, context), None

@@ -57,5 +57,5 @@ class Moe(struct.PyTreeNode):
         rows = grouped_matmul(rows, self.down, sizes, context.backend, rows_per_group=expected)
 
         # With the choices outermost, their sum adds whole tiles.
-        weighted = rows[jnp.argsort(order).reshape(tokens, top_k).T] * shares.T[..., None]
-        return all_sum(jnp.where(ours.T[..., None], weighted, 0).sum(0).astype(x.dtype))
+        rows = jnp.where(ours.T[..., None], rows[jnp.argsort(order).reshape(tokens, top_k).T], 0)
+        return all_sum((rows * shares.T[..., None]).sum(0).astype(x.dtype))

@@ -17,6 +17,7 @@ from tpu_serve.pallas_kernels.ragged import RaggedBatch, pad_rows, round_up, til
 from tpu_serve.weight import reinterpret
 
 Pool = Shaped[Array, "layers pages page_size width"]
+Writes = kv_write.Patches | tuple[Int32[Array, " tokens"], Int32[Array, " tokens"]]  # else a page and a row each
 
 TILE_TOKENS, BLOCK_TOKENS = 32, 256
 
@@ -29,6 +30,16 @@ def page_size_multiple(backend: Backend) -> int:
     return kv_write.TILE_ROWS if backend.kernels == "pallas" else 1
 
 
+def plan_writes(batch: RaggedBatch, tokens: int, pool: Pool, backend: Backend) -> Writes:
+    """Where the batch's tokens go. It is the same in each layer, and XLA would not move it out of their loop."""
+    _, pages, page_size, _ = pool.shape
+    if backend.kernels == "pallas":
+        return kv_write.plan_patches(batch, tokens, page_size)
+    sequence, position = batch.locate(tokens)
+    page = jnp.where(jnp.arange(tokens) < batch.token_count, batch.page_table[sequence, position // page_size], pages)
+    return page, position % page_size
+
+
 def paged_attention(
     queries: Float[Array, "tokens kv_heads group head_dim"],
     keys: Float[Array, "tokens kv_heads head_dim"],
@@ -36,6 +47,7 @@ def paged_attention(
     pool: Pool,
     layer: Int32[Array, ""],
     batch: RaggedBatch,
+    writes: Writes,
     backend: Backend,
     *,
     scale: float,
@@ -44,27 +56,19 @@ def paged_attention(
     tokens, kv_heads, head_dim = keys.shape
     padding = jnp.zeros((tokens, kv_heads, pool.shape[-1] // kv_heads - 2 * head_dim), keys.dtype)
     rows = jnp.concatenate([keys, values, padding], axis=-1).reshape(tokens, -1).astype(_element_type(pool))
-    if backend.kernels == "pallas" and backend.chip:
-        pool = kv_write.write_kv(rows, pool, layer, batch, chip=backend.chip, interpret=backend.interpret)
+    if isinstance(writes, kv_write.Patches) and backend.chip:
+        pool = kv_write.write_kv(rows, pool, layer, writes, chip=backend.chip, interpret=backend.interpret)
         out = tpu.paged_attention(
             queries, pool, layer, batch, scale=scale, chip=backend.chip, interpret=backend.interpret
         )
         return out, pool
-    pool = _write(rows, pool, layer, batch)
+    pool = pool.at[layer, *writes].set(reinterpret(rows, pool.dtype), mode="drop")
     attend = cpu.paged_attention if backend.kernels == "native" else _reference
     return attend(queries, pool, layer, batch, scale).astype(queries.dtype), pool
 
 
 def _element_type(pool: Pool) -> Any:
     return jnp.bfloat16 if pool.dtype == jnp.uint16 else pool.dtype
-
-
-def _write(rows: Float[Array, "tokens width"], pool: Pool, layer: Int32[Array, ""], batch: RaggedBatch) -> Pool:
-    _, pages, page_size, _ = pool.shape
-    sequence, position = batch.locate(len(rows))
-    page = batch.page_table[sequence, position // page_size]
-    page = jnp.where(jnp.arange(len(rows)) < batch.token_count, page, pages)
-    return pool.at[layer, page, position % page_size].set(reinterpret(rows, pool.dtype), mode="drop")
 
 
 def _reference(
@@ -112,4 +116,4 @@ def _reference(
         result = jnp.where(ours, weighted / total, lax.dynamic_slice_in_dim(out, first, tile_tokens))
         return lax.dynamic_update_slice_in_dim(out, result, first, axis=0)
 
-    return lax.fori_loop(0, visits.count, visit, jnp.zeros_like(queries))[:tokens]
+    return lax.fori_loop(0, visits.used, visit, jnp.zeros_like(queries))[:tokens]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.cpu import calls as cpu
 from tpu_serve.pallas_kernels import grouped_matmul as tpu
-from tpu_serve.pallas_kernels.ragged import pad_rows, round_up, tile_visits
+from tpu_serve.pallas_kernels.ragged import group_visits, pad_rows, round_up
 from tpu_serve.weight import Weight, quantize_rows, reinterpret
 
 
@@ -59,8 +59,7 @@ def _reference(
     rows = len(x)
     tile_rows = min(max(rows_per_group, 8), 512, rows)
     x = pad_rows(x, round_up(rows, tile_rows))
-    offsets = jnp.cumulative_sum(group_sizes, include_initial=True)
-    visits = tile_visits(offsets[:-1], offsets[1:], tile_rows, capacity=len(x) // tile_rows + weight.groups - 1)
+    offsets, visits = group_visits(group_sizes, tile_rows, len(x) // tile_rows)
 
     def visit(i: Array, out: Array) -> Array:
         group, first_row = visits.span[i], visits.tile[i] * tile_rows
@@ -74,7 +73,7 @@ def _reference(
         return lax.dynamic_update_slice_in_dim(out, y, first_row, axis=0)
 
     out = jnp.zeros((len(x), weight.outputs // (2 if gated else 1)), jnp.float32)
-    return lax.fori_loop(0, visits.count, visit, out)[:rows].astype(out_dtype)
+    return lax.fori_loop(0, visits.used, visit, out)[:rows].astype(out_dtype)
 
 
 def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array, ""]) -> Float[Array, "rows outputs"]:

@@ -21,7 +21,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
 from tpu_serve.chips import LANES, MIB, Chip
-from tpu_serve.pallas_kernels.ragged import pad_rows, round_up, tile_visits
+from tpu_serve.pallas_kernels.ragged import group_visits, pad_rows, round_up
 from tpu_serve.weight import Weight, quantize_rows
 
 PANEL_BYTES = 4 * MIB  # enough to hide a grid step, while the first fetch, which nothing hides, stays short
@@ -46,8 +46,7 @@ def grouped_matmul(
     tile_columns = _tile_columns(outputs, halves * inputs * weight.values.dtype.itemsize, chip)
     row_tiles, panels = pl.cdiv(rows, tile_rows), pl.cdiv(outputs, tile_columns)
 
-    offsets = jnp.cumulative_sum(group_sizes, include_initial=True)
-    visits = tile_visits(offsets[:-1], offsets[1:], tile_rows, capacity=row_tiles + weight.groups - 1)
+    offsets, visits = group_visits(group_sizes, tile_rows, row_tiles)
 
     def panel_of(array: Array, half: int) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -56,13 +55,15 @@ def grouped_matmul(
         )
 
     operands = [weight.values] if weight.scales is None else [weight.values, weight.scales]
+    if not interpret:  # XLA would otherwise copy any stack that fits into VMEM, whole, for each layer
+        operands = [pltpu.with_memory_space_constraint(array, pltpu.HBM) for array in operands]
     out = pl.pallas_call(
         partial(_kernel, quantize_activations=weight.scheme.quantize_activations, strip=chip.mxu_width),
         name="grouped_matmul",
         out_shape=jax.ShapeDtypeStruct((row_tiles * tile_rows, outputs), out_dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
-            grid=(panels, jnp.maximum(visits.count, 1)),  # the pipeline always fetches a first block
+            grid=(panels, jnp.maximum(visits.used, 1)),  # the pipeline always fetches a first block
             in_specs=[
                 pl.BlockSpec((tile_rows, inputs), lambda _, visit, *lists: (lists[-1][visit], 0)),
                 [[panel_of(array, half) for array in operands] for half in range(halves)],

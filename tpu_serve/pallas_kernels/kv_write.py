@@ -9,7 +9,7 @@ and start its write. A step's cost is two round trips to HBM a wave, not two a s
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,32 +25,39 @@ TILE_ROWS = 16
 WAVE = 128
 
 
-def write_kv(
-    rows: Float[Array, "tokens width"],
-    pool: Float[Array, "layers pages page_size width"],
-    layer: Int32[Array, ""],
-    batch: RaggedBatch,
-    *,
-    chip: Chip,
-    interpret: bool,
-) -> Float[Array, "layers pages page_size width"]:
-    tokens, width = rows.shape
-    page_size = pool.shape[2]
-    padded_tokens = max(round_up(tokens, TILE_ROWS), 2 * TILE_ROWS)
-    most_lanes = max(chip.vmem_bytes // 8 // (padded_tokens * rows.dtype.itemsize), LANES)
-    lanes = max(lanes for lanes in range(LANES, min(width, most_lanes) + 1, LANES) if width % lanes == 0)
+class Patches(NamedTuple):
+    fields: Int32[Array, " capacity*5"]  # flat, as SMEM pads a last axis
+    used: Int32[Array, ""]
 
+
+def plan_patches(batch: RaggedBatch, tokens: int, page_size: int) -> Patches:
     starts = batch.lengths - batch.query_counts
     capacity = min(tokens, tokens // TILE_ROWS + 2 * len(starts))
     sequence, tile, count = tile_visits(starts, batch.lengths, TILE_ROWS, capacity)
     position = tile * TILE_ROWS
-    patches = (
+    fields = (
         batch.page_table[sequence, position // page_size],
         position % page_size,
         batch.query_offsets[sequence] + position - starts[sequence],  # the token that would land on the first row
         starts[sequence] - position,  # the new rows, as a range within the tile
         batch.lengths[sequence] - position,
     )
+    return Patches(jnp.stack(fields, axis=1).ravel(), count)
+
+
+def write_kv(
+    rows: Float[Array, "tokens width"],
+    pool: Float[Array, "layers pages page_size width"],
+    layer: Int32[Array, ""],
+    patches: Patches,
+    *,
+    chip: Chip,
+    interpret: bool,
+) -> Float[Array, "layers pages page_size width"]:
+    tokens, width = rows.shape
+    padded_tokens = max(round_up(tokens, TILE_ROWS), 2 * TILE_ROWS)
+    most_lanes = max(chip.vmem_bytes // 8 // (padded_tokens * rows.dtype.itemsize), LANES)
+    lanes = max(lanes for lanes in range(LANES, min(width, most_lanes) + 1, LANES) if width % lanes == 0)
     return pl.pallas_call(
         _kernel,
         name="write_kv",
@@ -61,7 +68,7 @@ def write_kv(
             in_specs=[pl.BlockSpec((padded_tokens, lanes), lambda i, *_: (0, i)), pl.BlockSpec(memory_space=pl.ANY)],
             out_specs=pl.BlockSpec(memory_space=pl.ANY),
             scratch_shapes=[
-                pltpu.VMEM((min(WAVE, capacity), TILE_ROWS, lanes), pool.dtype),
+                pltpu.VMEM((min(WAVE, len(patches.fields) // 5), TILE_ROWS, lanes), pool.dtype),
                 pltpu.SemaphoreType.DMA(()),
             ],
         ),
@@ -70,7 +77,7 @@ def write_kv(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=chip.vmem_bytes * 3 // 4
         ),
         interpret=interpret,
-    )(jnp.stack([layer, count]), jnp.stack(patches, axis=1).ravel(), pad_rows(rows, padded_tokens), pool)
+    )(jnp.stack([layer, patches.used]), patches.fields, pad_rows(rows, padded_tokens), pool)
 
 
 def _kernel(header: Any, patches: Any, rows_ref: Any, _pool_in: Any, pool: Any, tiles: Any, semaphore: Any) -> None:

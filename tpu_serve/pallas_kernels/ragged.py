@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int32
 
 
@@ -29,16 +30,16 @@ class RaggedBatch(NamedTuple):
 
 
 class Visits(NamedTuple):
-    """Each pair of a span and a tile that overlap, in order. Entries from `count` on are in range but meaningless."""
+    """Each pair of a span and a tile that overlap, in order. Entries from `used` on are in range but meaningless."""
 
     span: Int32[Array, " capacity"]
     tile: Int32[Array, " capacity"]
-    count: Int32[Array, ""]
+    used: Int32[Array, ""]
 
 
 def tile_visits(starts: Int32[Array, " spans"], ends: Int32[Array, " spans"], tile: int, capacity: int) -> Visits:
-    first_tile = starts // tile
-    tiles = jnp.where(ends > starts, (ends - 1) // tile - first_tile + 1, 0)
+    first_tile = lax.div(starts, tile)
+    tiles = jnp.where(ends > starts, lax.div(ends - 1, tile) - first_tile + 1, 0)
     visits_so_far = jnp.cumsum(tiles)
     visit = jnp.arange(capacity)
     # Comparing all pairs beats searching and gathering on a vector unit.
@@ -46,6 +47,16 @@ def tile_visits(starts: Int32[Array, " spans"], ends: Int32[Array, " spans"], ti
     span = jnp.where(owns, jnp.arange(len(starts)), 0).sum(1)
     tile_index = jnp.where(owns, visit[:, None] + first_tile - (visits_so_far - tiles), 0).sum(1)
     return Visits(span, tile_index, visits_so_far[-1])
+
+
+def group_visits(
+    group_sizes: Int32[Array, " groups"], tile: int, tiles: int
+) -> tuple[Int32[Array, " groups+1"], Visits]:
+    """The offsets and the visits of groups that follow each other from row 0."""
+    offsets = jnp.cumulative_sum(group_sizes, include_initial=True)
+    if len(group_sizes) == 1:  # a dense layer, whose lists are constants
+        return offsets, Visits(jnp.zeros(tiles, jnp.int32), jnp.arange(tiles), lax.div(offsets[1] + tile - 1, tile))
+    return offsets, tile_visits(offsets[:-1], offsets[1:], tile, capacity=tiles + len(group_sizes) - 1)
 
 
 def round_up(size: int, multiple: int) -> int:

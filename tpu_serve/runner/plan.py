@@ -111,7 +111,7 @@ def _check_quantization(config: EngineConfig, stored: QuantizationConfig | None)
 def _scratch_bytes(family: Family, limits: StepLimits, local_vocab: int) -> int:
     """A few float32 copies of the two largest temporaries: the rows sent to experts, and the logits."""
     routed = limits.tokens * (family.num_experts_per_tok + 2) * family.hidden_size
-    return 4 * (3 * routed + 8 * limits.logit_rows * local_vocab)
+    return 4 * (3 * routed + 12 * limits.logit_rows * local_vocab)
 
 
 def _pool_budget(config: EngineConfig, backend: Backend, mesh: Mesh, resident: int, scratch: int) -> int:
