@@ -13,21 +13,32 @@ os.environ.update(
 )
 
 import pytest
+import tiny
+from jax.experimental.pallas import tpu as pltpu
+
+from tpu_serve.ops.backend import choose_backend
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.option.markexpr:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real_model")])
-        items[:] = [item for item in items if not item.get_closest_marker("real_model")]
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def qwen_fp8(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("qwen_fp8"), numbers=("float", "channel"))
+
+
+@pytest.fixture(scope="session")
+def llm(qwen):
+    """Shared by many tests, so each one also shows that the earlier ones left the engine usable."""
+    with qwen.llm() as engine:
+        yield engine
 
 
 @pytest.fixture(params=["pallas", "native", "xla"])
 def backend(request):
     """Each back end in turn. The TPU's runs in the strict interpreter: fresh memory is NaN, and bounds are checked."""
-    from jax.experimental.pallas import tpu as pltpu
-
-    from tpu_serve.ops.backend import choose_backend
-
     chosen = choose_backend(request.param.replace("native", "auto"), "cpu", "cpu")
     assert chosen.kernels == request.param
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")):

@@ -1,0 +1,76 @@
+"""The installed command, and other things that need a process of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tpu_serve import SamplingParams
+
+COMMAND = Path(sys.executable).with_name("tpu-serve")
+FLAGS = ["--dtype", "float32", "--max_num_batched_tokens=16", "--temperature", "0", "--max-tokens", "9", "--ignore-eos"]
+GREEDY = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
+
+
+def execute(*words, stdin="", **environment):
+    done = subprocess.run(words, input=stdin.encode(), capture_output=True, env=os.environ | environment, check=False)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def text_of(results):
+    return results[0].outputs[0].text
+
+
+def test_generate(qwen, llm):
+    status, out, err = execute(COMMAND, "generate", qwen.folder, "--prompt", "a_b --c", "-tp", "2", *FLAGS)
+    assert (status, out) == (0, text_of(llm.generate("a_b --c", GREEDY)) + "\n")
+    assert "on 2 cpu device" in err
+
+
+def test_chat_remembers_its_turns(qwen, llm):
+    messages, want = [{"role": "system", "content": "Be brief"}], ""
+    for line in ("Hi", "Why?"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": text_of(llm.chat(messages, GREEDY))})
+        want += messages[-1]["content"] + "\n"
+    status, out, _ = execute(COMMAND, "chat", qwen.folder, "--system-prompt", "Be brief", *FLAGS, stdin="Hi\r\n\nWhy?")
+    assert (status, out) == (0, want)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [(["--top-p", "2"], "top_p"), (["--swap-space", "4"], "--swap-space"), (["--max-model-len", "9999"], "512")],
+)
+def test_a_mistake_is_one_line_and_status_2(qwen, flags, named):
+    status, out, err = execute(COMMAND, "generate", qwen.folder, "--prompt", "a", *flags)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert named in err
+
+
+@pytest.mark.parametrize(("compiler", "named"), [("no-such-compiler", "No C++ compiler"), ("false", "could not build")])
+def test_without_a_compiler_xla_runs_and_one_line_says_so(qwen, llm, compiler, named):
+    status, out, err = execute(COMMAND, "generate", qwen.folder, "--prompt", "a", *FLAGS, CXX=compiler)
+    assert (status, out) == (0, text_of(llm.generate("a", GREEDY)) + "\n")
+    assert [named in line for line in err.splitlines() if "slower XLA kernels" in line] == [True]
+
+
+def test_the_portable_cpu_kernels_pass_the_shared_suites(tmp_path):
+    """They are built without AVX2, and where no cache can be written."""
+    (tmp_path / "file").touch()
+    suites = [Path(__file__).with_name(name) for name in ("test_matmul.py", "test_attention.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "native", *suites]
+    status, out, _ = execute(*command, CXX="c++ -U__AVX2__", XDG_CACHE_HOME=str(tmp_path / "file"))
+    assert status == 0, out
+
+
+def test_torch_is_never_imported_and_help_needs_no_jax(qwen_fp8):
+    program = """
+import sys, tpu_serve.cli.main
+assert "generate" in tpu_serve.cli.main.build_parser().format_help() and "jax" not in sys.modules
+tpu_serve.LLM(sys.argv[1], max_num_batched_tokens=1).chat([{"role": "user", "content": "a"}])
+assert "torch" not in sys.modules
+"""
+    status, _, err = execute(sys.executable, "-c", program, qwen_fp8.folder)
+    assert status == 0, err

@@ -1,0 +1,205 @@
+"""Each mistake gets a short error of our own that names its cause."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from tpu_serve import LLM, CheckpointError, ConfigError, RequestError, SamplingParams
+
+Q_PROJ, EXPERT = "model.layers.1.self_attn.q_proj.weight", "model.layers.0.mlp.experts.7.up_proj.weight"
+
+
+def refusal(kind, action):
+    with pytest.raises(kind) as caught:
+        action()
+    assert len(str(caught.value)) < 2000
+    return str(caught.value)
+
+
+def weights(config):
+    return config["quantization_config"]["config_groups"]["group_0"]["weights"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda c: c.update(architectures=["MambaForCausalLM"]), "'MambaForCausalLM' is not supported"),
+        (lambda c: c.pop("architectures"), "architectures"),
+        (lambda c: c.pop("hidden_size"), "hidden_size is missing"),
+        (lambda c: c.pop("rope_parameters"), "rope_theta is missing"),
+        (lambda c: c.update(num_hidden_layers="two"), "num_hidden_layers"),
+        (lambda c: c.update(num_hidden_layers=1), "model.layers.1.input_layernorm.weight is not part of this model"),
+        (lambda c: c.update(num_experts_per_tok=11), "num_experts_per_tok"),
+        (lambda c: c.update(hidden_act="gelu"), "gelu"),
+        (lambda c: c.update(use_sliding_window=True), "use_sliding_window"),
+        (lambda c: c.update(rope_scaling=dict(rope_type="yarn", factor=4)), "yarn"),
+        (lambda c: c.pop("quantization_config"), "is float8_e4m3fn"),
+        (lambda c: c.update(quantization_config=dict(quant_method="bitsandbytes")), "bitsandbytes"),
+        (lambda c: c["quantization_config"].update(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (lambda c: c["quantization_config"].update(transform_config=dict(config_groups={})), "transform_config"),
+        (lambda c: c["quantization_config"].update(sparsity_config=dict(format="sparse-24-bitmask")), "sparse-24"),
+        (lambda c: weights(c).update(strategy="block"), "'block'"),
+        (lambda c: weights(c).update(num_bits=4), "num_bits"),
+        (lambda c: weights(c).update(symmetric=False), "symmetric"),
+        (lambda c: weights(c).update(type="int"), "is float8_e4m3fn"),
+    ],
+)
+def test_a_config_that_cannot_run(tmp_path, qwen_fp8, edit, named):
+    assert named in refusal(CheckpointError, qwen_fp8.edited(tmp_path / "model", config=edit).llm)
+
+
+def test_faulty_tensors_are_reported_together(tmp_path, qwen_fp8):
+    def damage(tensors):
+        del tensors[EXPERT], tensors[f"{Q_PROJ}_scale"]
+        tensors["model.norm.weight"] = torch.ones(95)
+        tensors["model.adapter.weight"] = torch.ones(1)
+        tensors["model.layers.0.self_attn.k_proj.weight"] = torch.ones(128, 96)
+
+    message = refusal(CheckpointError, qwen_fp8.edited(tmp_path / "model", tensors=damage).llm)
+    assert f"{EXPERT} is missing" in message
+    assert f"{Q_PROJ}_scale is missing" in message
+    assert "model.norm.weight has the shape [95], but config.json implies [96]" in message
+    assert "model.adapter.weight is not part of this model" in message
+    assert "k_proj.weight is float32" in message
+
+
+@pytest.mark.parametrize(("name", "value"), [(f"{EXPERT}_scale", torch.inf), (Q_PROJ, torch.nan)])
+def test_numbers_that_are_not(tmp_path, qwen_fp8, name, value):
+    model = qwen_fp8.edited(tmp_path / "model", tensors=lambda tensors: tensors[name][3].fill_(value))
+    assert f"{name} holds NaN" in refusal(CheckpointError, model.llm)
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "named"),
+    [
+        ("config.json", None, "config.json"),
+        ("config.json", lambda content: content[:-5], "not valid JSON"),
+        ("model.safetensors", None, "no safetensors weights"),
+        ("model.safetensors", lambda content: content[:-5], "model.safetensors is damaged or cut short"),
+        ("tokenizer.json", None, "skip_tokenizer_init"),
+        ("tokenizer.json", lambda content: content[:-5], "tokenizer"),
+        ("generation_config.json", lambda _: b'{"top_p": 7}', "generation_config.json: top_p"),
+        (
+            "model.safetensors.index.json",
+            lambda _: b'{"weight_map": {"a": "b.safetensors"}}',
+            "b.safetensors is missing",
+        ),
+        ("model.safetensors.index.json", lambda _: b'{"weight_map": {"a": "../b"}}', "same folder"),
+    ],
+)
+def test_a_damaged_file(tmp_path, qwen, file, edit, named):
+    model = qwen.edited(tmp_path / "model")
+    path = model.folder / file
+    path.write_bytes(edit(path.read_bytes() if path.exists() else b"")) if edit else path.unlink()
+    assert named in refusal(CheckpointError, model.llm)
+
+
+def test_a_wrong_path(tmp_path, qwen):
+    assert "there is no folder" in refusal(CheckpointError, lambda: LLM(tmp_path / "absent"))
+    assert "is a file" in refusal(CheckpointError, lambda: LLM(qwen.folder / "config.json"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        (dict(dtype="float16"), "dtype should be"),
+        (dict(swap_space=4), "swap_space is not a supported option"),
+        (dict(max_num_seqs=0), "max_num_seqs"),
+        (dict(tensor_parallel_size=64), "JAX_NUM_CPU_DEVICES=64"),
+        (dict(max_model_len=513), "only 512 positions"),
+        (dict(kv_cache_memory_bytes=100_000), "lower max_model_len to 48"),
+        (dict(kernels="pallas", block_size=24), "multiple of 16"),
+        (dict(quantize_activations=True), "needs 8-bit weights"),
+        (dict(revision="main"), "is a folder"),
+    ],
+)
+def test_a_wrong_setting(qwen, settings, named):
+    assert named in refusal(ConfigError, lambda: qwen.llm(**settings))
+
+
+def test_nothing_is_quantized_twice(qwen_fp8):
+    assert "quantized already" in refusal(ConfigError, lambda: qwen_fp8.llm(quantization="int8"))
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        dict(n=0),
+        dict(temperature=-1),
+        dict(temperature=float("nan")),
+        dict(temperature="hot"),
+        dict(top_p=0),
+        dict(top_k=-2),
+        dict(top_k=1.5),
+        dict(min_p=1.1),
+        dict(max_tokens=0),
+        dict(min_tokens=17),
+        dict(stop=[""]),
+        dict(presence_penalty=2.1),
+        dict(repetition_penalty=0),
+        dict(logit_bias={1: float("inf")}),
+        dict(logprobs=21),
+        dict(best_of=2),
+    ],
+    ids=str,
+)
+def test_an_impossible_parameter(params):
+    ((name, value),) = params.items()
+    assert name in refusal(RequestError, lambda: SamplingParams(**params))
+    edited = SamplingParams()
+    assert name in refusal(RequestError, lambda: setattr(edited, name, value))
+    assert edited == SamplingParams()
+
+
+def test_numpy_numbers_are_numbers(llm):
+    (result,) = tiny.run(llm, [np.arange(3)], max_tokens=np.int64(2), top_p=np.float32(0.5), stop_token_ids=(7,))
+    assert (result.prompt_token_ids, len(result.outputs[0].token_ids)) == ([0, 1, 2], 2)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "named"),
+    [
+        ("", {}, "empty"),
+        ({"prompt_token_ids": []}, {}, "empty"),
+        ("x" * 128, {}, "128 tokens, and max_model_len (128)"),
+        ({"prompt_token_ids": [1, 300]}, {}, "token id 300"),
+        ({"prompt_token_ids": [-1]}, {}, "token id -1"),
+        ({"prompt_token_ids": [1.0]}, {}, "integers"),
+        ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
+        (7, {}, "must be a string"),
+        ("\ud800", {}, "Unicode"),
+        ("a", dict(logit_bias={300: 1}), "logit_bias"),
+        ("a", dict(stop_token_ids=[300]), "stop_token_ids"),
+        ("a", dict(min_tokens=128, max_tokens=None), "min_tokens"),
+    ],
+)
+def test_a_bad_request_leaves_the_engine_usable(qwen, llm, prompt, params, named):
+    both = [SamplingParams(), SamplingParams(**params)]
+    message = refusal(RequestError, lambda: llm.generate(["good", prompt], both, use_tqdm=False))
+    assert message.startswith("prompt 1: ")
+    assert named in message
+    assert named in refusal(RequestError, lambda: llm.stream(prompt, both[1]))
+    assert tiny.run(llm, [[4, 5]], max_tokens=2)[0].outputs[0].token_ids == qwen.greedy([4, 5], 2)
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "named"),
+    [
+        ([], {}, "one or more messages"),
+        ("Hello", {}, "list"),
+        ([{"content": "a"}], {}, "role"),
+        ([{"role": "user"}], {}, "content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
+        ([{"role": "user", "content": "a"}], dict(chat_template="{{ raise_exception('no users') }}"), "no users"),
+        ([{"role": "user", "content": "a"}], dict(chat_template_kwargs=dict(chat_template="x")), "chat_template"),
+    ],
+)
+def test_a_bad_conversation(llm, messages, options, named):
+    assert named in refusal(RequestError, lambda: llm.chat(messages, **options))
+
+
+def test_text_needs_the_tokenizer(qwen):
+    llm = qwen.llm(skip_tokenizer_init=True)
+    assert "skip_tokenizer_init" in refusal(RequestError, lambda: llm.generate("a"))
+    assert "skip_tokenizer_init" in refusal(RequestError, lambda: tiny.run(llm, [[1]], stop="a"))

@@ -1,0 +1,103 @@
+"""The scheduler against a model of the KV cache, in which each row remembers the whole prefix that it stands for."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tpu_serve.engine.scheduler import Scheduler, Sequence
+
+LONGEST = 24
+# Two tokens make shared prefixes common.
+ADD = st.tuples(st.just("add"), st.lists(st.integers(0, 1), min_size=1, max_size=16), st.integers(1, 8))
+ACTIONS = st.lists(
+    st.one_of(ADD, st.tuples(st.just("step")), st.tuples(st.just("abort"), st.integers(0, 9))), max_size=60
+)
+
+
+class Simulation:
+    def __init__(self, pages, page_size, max_sequences, max_tokens, prefix_caching):
+        self.scheduler = Scheduler(pages, page_size, max_sequences, max_tokens, prefix_caching)
+        self.page_size, self.max_sequences, self.max_tokens = page_size, max_sequences, max_tokens
+        self.rows, self.final_length = {}, {}
+
+    def add(self, prompt, new_tokens):
+        sequence = Sequence(list(prompt))
+        self.final_length[sequence] = len(prompt) + new_tokens
+        self.scheduler.add(sequence)
+
+    def abort(self, index):
+        if index < len(self.final_length):
+            self.remove(list(self.final_length)[index])
+
+    def remove(self, sequence):
+        del self.final_length[sequence]
+        self.scheduler.remove(sequence)
+
+    def row(self, sequence, position):
+        return sequence.pages[position // self.page_size], position % self.page_size
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        assert bool(chunks) == bool(self.final_length)
+        assert sum(end - start for _, start, end, _ in chunks) <= self.max_tokens
+        writer_of = {}
+        for sequence, start, end, _ in chunks:
+            assert start < end <= len(sequence.tokens)
+            for position in range(start, end):
+                row = self.row(sequence, position)
+                assert writer_of.setdefault(row[0], sequence) is sequence
+                self.rows[row] = sequence.tokens[: position + 1]
+        for sequence in self.scheduler.running:
+            for position in range(sequence.computed):
+                assert self.rows[self.row(sequence, position)] == sequence.tokens[: position + 1]
+        for sequence, _, end, _ in chunks:
+            if end == len(sequence.tokens):
+                sequence.tokens.append(sum(sequence.tokens) % 2)
+                if len(sequence.tokens) == self.final_length[sequence]:
+                    self.remove(sequence)
+
+    def check_books(self):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+        assert pool.holders == [held[page] for page in range(len(pool.holders))]
+        assert set(pool.free) == set(range(len(pool.holders))) - set(held)
+        assert not any(sequence.pages for sequence in scheduler.waiting)
+        assert [*scheduler.running, *scheduler.waiting] == list(self.final_length)  # all there, oldest first
+        slots = [sequence.slot for sequence in scheduler.running]
+        assert len(set(slots) & set(range(self.max_sequences))) == len(slots)
+
+
+@settings(max_examples=1000, deadline=None, derandomize=True)
+@given(st.integers(1, 5), st.integers(0, 8), st.integers(1, 6), st.integers(1, 20), st.booleans(), ACTIONS)
+def test_no_page_leaks_or_is_shared_wrongly(page_size, spare, max_sequences, max_tokens, prefix_caching, actions):
+    simulation = Simulation(-(-LONGEST // page_size) + spare, page_size, max_sequences, max_tokens, prefix_caching)
+    for name, *arguments in actions:
+        getattr(simulation, name)(*arguments)
+        simulation.check_books()
+    for _ in range(LONGEST * len(simulation.final_length)):  # the oldest sequence advances in every step
+        simulation.step()
+        simulation.check_books()
+    assert not simulation.final_length
+
+
+def test_decodes_go_before_a_long_prompt():
+    scheduler = Scheduler(64, 4, 4, 8, True)
+    short, long = Sequence([1]), Sequence([2] * 30)
+    scheduler.add(short)
+    scheduler.add(long)
+    scheduler.schedule()
+    short.tokens.append(1)
+    assert [chunk[:3] for chunk in scheduler.schedule()] == [(short, 1, 2), (long, 7, 14)]
+
+
+def test_eviction_takes_the_end_of_the_oldest_prefix_first():
+    scheduler = Scheduler(6, 2, 1, 16, True)
+
+    def cached_tokens(tokens):
+        scheduler.add(sequence := Sequence(tokens))
+        scheduler.schedule()
+        scheduler.remove(sequence)
+        return sequence.cached_tokens
+
+    assert [cached_tokens([token] * length) for token, length in [(1, 7), (2, 7), (2, 7), (1, 7)]] == [0, 0, 6, 4]
