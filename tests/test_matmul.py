@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tpu_serve.ops.matmul import grouped_matmul
-from tpu_serve.weight import Scheme, Weight
+from tpu_serve.weight import Weight
 
 LAYERS, LAYER = 2, 1
 GROUPS = {

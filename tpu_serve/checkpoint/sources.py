@@ -59,6 +59,7 @@ class MatrixSource:
         input_axis, output_axis = (3, 2) if self.scheme.outputs_first else (2, 3)
         shape = [layers, groups, 0, 0]
         shape[input_axis], shape[output_axis] = inputs, outputs
+        split: int | None
         if self.spec.experts and self.spec.experts.spans:
             split, scales_split = 1, 1
         elif self.spec.parts[0].share.spans:

@@ -20,6 +20,7 @@ from tpu_serve.runner.plan import make_plan
 from tpu_serve.runner.runner import Runner
 from tpu_serve.runner.sampling import NO_TOKEN, draw_row, needs_adjustments
 from tpu_serve.runner.step import StepOutput
+from tpu_serve.sharding.mesh import find_devices
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Engine:
     def __init__(self, model: str, config: EngineConfig) -> None:
         folder = Folder.find(model, config.revision)
         self.config = config
-        self.plan = plan = make_plan(folder, config, jax.devices())
+        self.plan = plan = make_plan(folder, config, find_devices())
         self.tokenizer = None if config.skip_tokenizer_init else Tokenizer(folder.path)
         self.intake = Intake(folder, self.tokenizer, plan.family.vocab_size, plan.paging.max_model_len, config.seed)
         for note in plan.notes:

@@ -3,7 +3,8 @@
 import logging
 import os
 import threading
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
@@ -42,14 +43,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order. If one is invalid, none is run."""
         requests = self._requests(prompts, sampling_params)
-        bar = tqdm(desc="Generating", total=len(requests), unit="prompt", miniters=0, disable=not use_tqdm)
-        with bar, closing(self._run(requests)) as steps:
-            for _ in steps:
-                if use_tqdm:
-                    tokens = sum(completion.generated for request in requests for completion in request.completions)
-                    bar.set_postfix_str(f"{tokens} tokens", refresh=False)
-                    bar.update(sum(request.finished for request in requests) - bar.n)
-        return [request.take_output() for request in requests]
+        with closing(self._run(requests)) as steps:
+            for _ in _with_progress(steps, requests) if use_tqdm else steps:
+                pass
+        with self._lock:
+            return [request.take_output() for request in requests]
 
     def chat(
         self,
@@ -162,6 +160,23 @@ class LLM:
         finally:
             # The garbage collector may close a stream in the middle of a step, so the next step does the aborting.
             self._abandoned += [request for request in requests if not request.finished]
+
+
+def _with_progress(steps: Iterable[None], requests: list[Request]) -> Iterator[None]:
+    with tqdm(desc="Generating", total=len(requests), unit="prompt", miniters=0) as bar:
+
+        def recount() -> None:
+            tokens = sum(completion.generated for request in requests for completion in request.completions)
+            bar.set_postfix_str(f"{tokens} tokens", refresh=False)
+            bar.update(sum(request.finished for request in requests) - bar.n)
+
+        counted = time.monotonic()
+        for _ in steps:
+            if time.monotonic() - counted > 0.2:  # counting takes as long as there are requests
+                recount()
+                counted = time.monotonic()
+            yield
+        recount()
 
 
 def _show_notes() -> None:

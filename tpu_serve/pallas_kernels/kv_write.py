@@ -110,7 +110,7 @@ def _kernel(header: Any, patches: Any, rows_ref: Any, _pool_in: Any, pool: Any, 
         write(i).start()
 
     @pl.loop(0, pl.cdiv(count, wave_size))
-    def _(wave: Array) -> None:
+    def _each_wave(wave: Array) -> None:
         def for_each_patch(action: Callable[[Array], None]) -> None:
             pl.loop(wave * wave_size, jnp.minimum((wave + 1) * wave_size, count))(action)
 

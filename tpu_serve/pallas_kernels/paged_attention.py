@@ -136,7 +136,7 @@ def _kernel(shape: _Shape, lists: _Lists, queries: Any, pool: Any, out: Any, scr
     out[...] = jnp.zeros_like(out)
 
     @pl.loop(lists.first_sequence[tile], lists.end_sequence[tile])
-    def _(sequence: Array) -> None:
+    def _each_sequence(sequence: Array) -> None:
         length, query_end = lists.lengths[sequence], lists.query_offsets[sequence + 1]
         low = jnp.maximum(lists.query_offsets[sequence], tile_start) - tile_start
         high = jnp.minimum(query_end, tile_end) - tile_start
@@ -164,7 +164,7 @@ def _kernel(shape: _Shape, lists: _Lists, queries: Any, pool: Any, out: Any, scr
                 state[:, :count] = jnp.full((state.shape[0], count, state.shape[2]), initial, jnp.float32)
 
             @pl.loop(0, blocks)
-            def _(block: Array) -> None:
+            def _each_block(block: Array) -> None:
                 lead = block * block_tokens - (tile_position + first_token)
                 _accumulate(shape, queries, rows, scratch, next_block(block), lead)
 
@@ -190,7 +190,7 @@ def _transfer_block(
     first = block * pages_per_block
 
     @pl.loop(0, jnp.minimum(pl.cdiv(lists.lengths[sequence], page_size) - first, pages_per_block))
-    def _(i: Array) -> None:
+    def _each_page(i: Array) -> None:
         page = lists.page_table[sequence * shape.pages_per_sequence + first + i]
         target = scratch.blocks.at[buffer, pl.ds(pl.multiple_of(i * page_size, page_size), page_size)]
         copy = pltpu.make_async_copy(pool.at[lists.header[0], page], target, scratch.semaphores.at[buffer])
@@ -219,7 +219,7 @@ def _accumulate(shape: _Shape, queries: Any, rows: Any, scratch: _Scratch, buffe
     visible = key * shape.group - row <= -lead * shape.group
 
     @pl.loop(0, kv_heads, unroll=count < LANES)  # few rows leave the units idle unless heads overlap
-    def _(head: Array) -> None:
+    def _each_head(head: Array) -> None:
         keys, values = (
             scratch.blocks[buffer, :, pl.ds(pl.multiple_of(head * slab + offset, LANES), lanes)].astype(queries.dtype)
             for offset in (0, slab - lanes)

@@ -62,7 +62,7 @@ class BatchLayout:
         for field in fields:
             views.append(buffer[start : start + field.size].view(field.dtype).reshape(field.shape))
             start += field.size
-        return structure.unflatten(views)
+        return jax.tree.unflatten(structure, views)
 
     def pack(self, works: Sequence[Work]) -> Int32[np.ndarray, " size"]:
         buffer = np.zeros(self.size, np.int32)

@@ -1,6 +1,8 @@
 """The mesh has one axis. The step runs inside one `shard_map` over it, so these are the only collectives."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +16,13 @@ from jaxtyping import Array, Int32, Shaped
 from tpu_serve.errors import ConfigError
 
 AXIS = "model"
+
+
+def find_devices() -> list[Any]:
+    if not any(Path("/dev").glob("accel[0-9]*")) and not any(Path("/dev/vfio").glob("[0-9]*")):
+        # With no TPU attached, an installed libtpu would still wait for a cloud metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    return jax.devices()
 
 
 def make_mesh(devices: Sequence[Any], size: int) -> Mesh:

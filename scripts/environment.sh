@@ -1,0 +1,21 @@
+# Sourced by ./run and ./test. `prepare FOLDER EXTRAS` installs the project into a virtual environment,
+# unless that has been done since pyproject.toml last changed.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+prepare() {
+  local venv=$root/$1 extras=$2 wanted python
+  wanted="$root $extras $(cksum <"$root/pyproject.toml")"
+  [ "$(cat "$venv/installed" 2>/dev/null)" = "$wanted" ] && return
+
+  for python in ${PYTHON:-python3 python3.11 python3.12 python3.13} ""; do
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+  done
+  if [ -z "$python" ]; then
+    echo "tpu-serve needs Python 3.11 or later; install it, or set PYTHON to its path." >&2
+    exit 2
+  fi
+  echo "Installing into $venv; this happens once." >&2
+  "$python" -m venv --clear "$venv" >&2
+  "$venv/bin/python" -m pip install --quiet --editable "$root${extras:+[$extras]}" >&2
+  echo "$wanted" >"$venv/installed"
+}
