@@ -67,10 +67,10 @@ def checked_scratch(plan, bucket):
     assert memory.argument_size_in_bytes == pytest.approx(bytes_per_device((plan.weights, plan.state)), rel=0.01)
     assert memory.temp_size_in_bytes < plan.scratch_bytes
     if plan.backend.kernels == "pallas":
-        kernels = set(re.findall(r"%([a-z_]+)[.\d]* = .*custom_call_target=\"tpu_custom_call\"", text))
+        kernels = set(re.findall(r"%([a-z_]+)[.\w]* = .*custom_call_target=\"tpu_custom_call\"", text))
         assert kernels == {"grouped_matmul", "paged_attention", "write_kv"}
         # Nothing but the write makes a stack of matrices, scales or pages: not even in VMEM, which scratch leaves out.
-        stack = rf"%([a-z_-]+)[.\d]* = \w+\[{plan.family.num_hidden_layers},\d+,\d+,\d+\]\S* ([a-z-]+)\("
+        stack = rf"%([a-z_-]+)[.\w]* = \w+\[{plan.family.num_hidden_layers},\d+,\d+,\d+\]\S* ([a-z-]+)\("
         makers = {name for name, kind in re.findall(stack, text) if kind not in ("parameter", "get-tuple-element")}
         assert makers == {"write_kv"}
     return memory.temp_size_in_bytes

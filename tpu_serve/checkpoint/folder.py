@@ -1,12 +1,17 @@
 """Finds a checkpoint's files, in a folder or on the hub. Weights are downloaded last, so that a refusal is quick."""
 
 import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from tqdm import tqdm
 
 from tpu_serve.errors import CheckpointError, ConfigError
 
@@ -17,7 +22,7 @@ SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    repository: str | None = None
+    repository: str | None = None  # then the folder is a snapshot, named after its commit
 
     @classmethod
     def find(cls, model: str, revision: str | None) -> "Folder":
@@ -28,7 +33,9 @@ class Folder:
             return cls(path)
         if path.is_file():
             raise CheckpointError(f"{model!r} is a file; give the folder that holds config.json")
-        return cls(_download(model, revision, SMALL_FILES), model)
+        with _hub_errors(f"there is no folder {model!r}"):
+            found = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=_NoBar)
+        return cls(Path(found), model)
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.path / name
@@ -52,7 +59,8 @@ class Folder:
                 raise CheckpointError(f"{INDEX} has no weight_map from tensors to files of the same folder")
             names = sorted(set(files.values()))
         if self.repository:
-            _download(self.repository, self.path.name, names)  # a snapshot's folder is named after its commit
+            with _hub_errors(f"the weights of {self.repository!r} are not here"), ThreadPoolExecutor(8) as threads:
+                list(threads.map(partial(_download, self.repository, self.path.name), names))
         if index or (self.path / names[0]).exists():
             return [self.path / name for name in names]
         if unindexed := sorted(self.path.glob("[!.]*.safetensors")):
@@ -62,13 +70,24 @@ class Folder:
         )
 
 
-def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(repository: str, commit: str, name: str) -> None:
+    with suppress(RemoteEntryNotFoundError):  # it is then reported as any missing file is
+        hf_hub_download(repository, name, revision=commit)
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+@contextmanager
+def _hub_errors(problem: str) -> Iterator[None]:
     try:
-        return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+        yield
     except HFValidationError:
-        raise CheckpointError(f"there is no folder {repository!r}, nor is that the name of a hub model") from None
+        raise CheckpointError(f"{problem}, nor is that the name of a model on the hub") from None
     except LocalEntryNotFoundError:
-        raise CheckpointError(f"there is no folder {repository!r}, and the hub cannot be reached") from None
+        raise CheckpointError(f"{problem}, and the hub cannot be reached") from None
     except OSError as error:
         reason = " ".join(str(error).split("\n")[:3]).strip()
-        raise CheckpointError(f"there is no folder {repository!r}, and the hub did not provide it: {reason}") from None
+        raise CheckpointError(f"{problem}, and the download failed: {reason}") from None

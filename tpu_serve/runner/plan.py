@@ -82,7 +82,7 @@ def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> P
 
     notes = [
         f"{backend} on {mesh.size} {backend.platform} device(s): {_arithmetic(weights, dtype)}. Each holds "
-        f"{_gb(bytes_per_device(weights))} of weights and {_gb(bytes_per_device(state.pool))} of KV cache "
+        f"{_bytes(bytes_per_device(weights))} of weights and {_bytes(bytes_per_device(state.pool))} of KV cache "
         f"({paging.pages * paging.page_size} tokens).",
         *skipped,
     ]
@@ -121,10 +121,10 @@ def _pool_budget(config: EngineConfig, backend: Backend, mesh: Mesh, resident: i
     allowed = memory if config.kv_cache_memory_bytes else int(memory * config.gpu_memory_utilization)
     free = allowed - resident - scratch
     if free < (config.kv_cache_memory_bytes or 1):
-        cache = f" and {_gb(config.kv_cache_memory_bytes)} of KV cache" if config.kv_cache_memory_bytes else ""
+        cache = f" and {_bytes(config.kv_cache_memory_bytes)} of KV cache" if config.kv_cache_memory_bytes else ""
         raise ConfigError(
-            f"each device would hold {_gb(resident)} of weights{cache} beside {_gb(scratch)} of scratch, but may use "
-            f"{_gb(allowed)}; raise tensor_parallel_size, or use a quantized checkpoint"
+            f"each device would hold {_bytes(resident)} of weights{cache} beside {_bytes(scratch)} of scratch, but may use "
+            f"{_bytes(allowed)}; raise tensor_parallel_size, or use a quantized checkpoint"
         )
     return config.kv_cache_memory_bytes or free
 
@@ -136,5 +136,5 @@ def _arithmetic(weights: Decoder, dtype: str) -> str:
     return ", ".join(sorted(described)) or f"unquantized weights by {dtype} activations"
 
 
-def _gb(size: int) -> str:
-    return f"{size / 1e9:.2f} GB"
+def _bytes(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 10**8 else f"{size / 1e6:.1f} MB"
