@@ -11,7 +11,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from tpu_serve.errors import CheckpointError, ConfigError
 
@@ -77,7 +77,8 @@ def _download(repository: str, commit: str, name: str) -> None:
 
 class _NoBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*arguments, **options)
 
 
 @contextmanager
@@ -87,7 +88,7 @@ def _hub_errors(problem: str) -> Iterator[None]:
     except HFValidationError:
         raise CheckpointError(f"{problem}, nor is that the name of a model on the hub") from None
     except LocalEntryNotFoundError:
-        raise CheckpointError(f"{problem}, and the hub cannot be reached") from None
+        raise CheckpointError(f"{problem}, and the hub has no such model or cannot be reached") from None
     except OSError as error:
         reason = " ".join(str(error).split("\n")[:3]).strip()
         raise CheckpointError(f"{problem}, and the download failed: {reason}") from None

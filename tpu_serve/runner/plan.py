@@ -81,7 +81,7 @@ def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> P
     state = State(pool(paging.pages, paging.page_size), adjustments)
 
     notes = [
-        f"{backend} on {mesh.size} {backend.platform} device(s): {_arithmetic(weights, dtype)}. Each holds "
+        f"Running {backend} on {mesh.size} {backend.platform} device(s): {_arithmetic(weights, dtype)}. Each holds "
         f"{_bytes(bytes_per_device(weights))} of weights and {_bytes(bytes_per_device(state.pool))} of KV cache "
         f"({paging.pages * paging.page_size} tokens).",
         *skipped,
