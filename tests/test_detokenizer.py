@@ -19,7 +19,7 @@ repeatable = settings(max_examples=500, deadline=None, derandomize=True)
 
 
 def pieces_of(tokenizer, prompt, tokens, **params):
-    detokenizer, pieces = Detokenizer(tokenizer, prompt, SamplingParams(**params)), []
+    detokenizer, pieces = Detokenizer(tokenizer, prompt, SamplingParams(**params), set()), []
     for token in tokens:
         pieces.append(detokenizer.push(token, may_stop=True))
         if detokenizer.stopped_by:

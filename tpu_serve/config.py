@@ -1,6 +1,6 @@
 """The engine's settings. Each is an argument of `LLM` and a flag of every command."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -44,7 +44,15 @@ class EngineConfig(BaseModel):
     """Load no tokenizer: token ids in, token ids out."""
     revision: str | None = None
     """A branch, tag or commit of a model on the hub."""
+    download_dir: str | None = None
+    """Where to keep models from the hub. Unset, the hub's own cache."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy makes random weights from config.json alone."""
+    generation_config: Literal["auto", "vllm"] = "auto"
+    """auto takes the default sampling parameters from the model's generation_config.json; vllm keeps neutral ones."""
+    override_generation_config: dict[str, Any] = {}
+    """Replaces default sampling parameters, under their names in generation_config.json."""
+    reasoning_parser: Literal["deepseek_r1", "qwen3", "glm45"] | None = None
+    """The model thinks in <think> tags. Structured outputs begin after them, and a server sets the thought apart."""
     use_tqdm_on_load: bool = True
     """Show a progress bar while loading."""

@@ -19,7 +19,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: Literal["stop", "length", "error"] | None = None
-    stop_reason: int | str | None = None  # the caller's stop string or token; None for the model's own end token
+    stop_reason: int | str | None = None  # the caller's stop string or token, or an error's cause
 
 
 @dataclass

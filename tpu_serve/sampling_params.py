@@ -1,8 +1,9 @@
 """How one request's tokens are chosen. Names and meanings are vLLM's."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from tpu_serve.errors import RequestError
 from tpu_serve.validation import Count, Integer, Real, reported_as
@@ -14,13 +15,39 @@ def _listed(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
+def _numeral(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value  # JSON's keys are strings
+
+
 _TokenId = Annotated[Integer, Field(ge=0)]
 _Penalty = Annotated[Real, Field(ge=-2, le=2)]
+_Bias = Annotated[Real, Field(ge=-100, le=100)]
 _LogprobCount = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that the output must have. Exactly one field is given."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        if len(given) != 1:
+            raise RequestError(f"structured_outputs needs exactly one of {', '.join(vars(self))}")
+        if self.choice == []:
+            raise RequestError("structured_outputs.choice is empty")
+        for name, value in given.items():
+            with reported_as(RequestError, f"structured_outputs.{name}"):
+                TypeAdapter(self.__annotations__[name]).validate_python(value, strict=True)
+
+
 class SamplingParams(BaseModel):
-    """Applied in this order: `min_tokens`, `logit_bias`, the penalties, `temperature`, `min_p`, `top_k`, `top_p`."""
+    """Applied in this order: the masks, `logit_bias`, the penalties, `temperature`, `min_p`, `top_k`, `top_p`."""
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, use_attribute_docstrings=True)
 
@@ -54,7 +81,7 @@ class SamplingParams(BaseModel):
     """Subtracted from a token's logit once for each time that it is in the output."""
     repetition_penalty: Annotated[Real, Field(gt=0)] = 1.0
     """Divides the positive logits, and multiplies the negative, of tokens in the prompt or the output."""
-    logit_bias: dict[_TokenId, Annotated[Real, Field(ge=-100, le=100)]] | None = None
+    logit_bias: dict[Annotated[_TokenId, BeforeValidator(_numeral)], _Bias] | None = None
     """Added to these tokens' logits."""
     logprobs: _LogprobCount | None = None
     """Report each generated token's raw log-probability, with those of this many likeliest tokens."""
@@ -62,6 +89,8 @@ class SamplingParams(BaseModel):
     """The same for the prompt's tokens."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
+    structured_outputs: StructuredOutputsParams | None = None
+    """The form of the output: one of json (a schema), regex, choice, grammar and json_object."""
 
     def __init__(self, **values: Any) -> None:
         with reported_as(RequestError):

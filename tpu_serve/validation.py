@@ -33,7 +33,7 @@ def _describe(fault: Any) -> str:
     name = ".".join(str(part) for part in fault["loc"])
     if fault["type"] == "missing":
         return f"{name} is missing"
-    if fault["type"] == "extra_forbidden":
+    if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return f"{name} is not a supported option"
     if fault["type"] == "value_error":
         return str(fault["ctx"]["error"])

@@ -23,9 +23,10 @@ SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 class Folder:
     path: Path
     repository: str | None = None  # then the folder is a snapshot, named after its commit
+    cache: Path | None = None
 
     @classmethod
-    def find(cls, model: str, revision: str | None) -> "Folder":
+    def find(cls, model: str, revision: str | None, download_dir: str | None) -> "Folder":
         path = Path(model).expanduser()
         if model and path.is_dir():
             if revision:
@@ -33,9 +34,12 @@ class Folder:
             return cls(path)
         if path.is_file():
             raise CheckpointError(f"{model!r} is a file; give the folder that holds config.json")
+        cache = Path(download_dir).expanduser() if download_dir else None
         with _hub_errors(f"there is no folder {model!r}"):
-            found = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=_NoBar)
-        return cls(Path(found), model)
+            found = snapshot_download(
+                model, revision=revision, cache_dir=cache, allow_patterns=SMALL_FILES, tqdm_class=_NoBar
+            )
+        return cls(Path(found), model, cache)
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.path / name
@@ -60,7 +64,7 @@ class Folder:
             names = sorted(set(files.values()))
         if self.repository:
             with _hub_errors(f"the weights of {self.repository!r} are not here"), ThreadPoolExecutor(8) as threads:
-                list(threads.map(partial(_download, self.repository, self.path.name), names))
+                list(threads.map(partial(_download, self.repository, self.path.name, self.cache), names))
         if index or (self.path / names[0]).exists():
             return [self.path / name for name in names]
         if unindexed := sorted(self.path.glob("[!.]*.safetensors")):
@@ -70,9 +74,9 @@ class Folder:
         )
 
 
-def _download(repository: str, commit: str, name: str) -> None:
+def _download(repository: str, commit: str, cache: Path | None, name: str) -> None:
     with suppress(RemoteEntryNotFoundError):  # it is then reported as any missing file is
-        hf_hub_download(repository, name, revision=commit)
+        hf_hub_download(repository, name, revision=commit, cache_dir=cache)
 
 
 class _NoBar(tqdm):

@@ -1,6 +1,6 @@
 """Tokens to text, one at a time. What is released is final: whole characters that cannot begin a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -11,23 +11,25 @@ CONTEXT_TOKENS = 4  # some tokenizers drop a leading space unless they see what 
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], params: SamplingParams) -> None:
-        self._tokenizer, self._params = tokenizer, params
-        context = list(prompt[-CONTEXT_TOKENS:])
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], params: SamplingParams, hidden: Set[int]) -> None:
+        self._tokenizer, self._params, self._hidden = tokenizer, params, hidden
+        context = [token for token in prompt[-CONTEXT_TOKENS:] if token not in hidden]
         if self._decode(context).endswith("\ufffd"):  # the prompt's broken character must not leak into the output
             context = []
-        self._stream = DecodeStream(context, skip_special_tokens=params.skip_special_tokens)
+        self._stream = DecodeStream(context, skip_special_tokens=False)
         self._undecoded: list[int] = []
         self._held = ""
         self.stopped_by: str | None = None
 
     def push(self, token: int, may_stop: bool) -> str:
+        if token in self._hidden:
+            return ""
         self._undecoded.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # noqa: BLE001  (it has no narrower type for a stray byte that spoils text already given)
             text = self._decode(self._undecoded)
-            self._stream = DecodeStream(skip_special_tokens=self._params.skip_special_tokens)
+            self._stream = DecodeStream(skip_special_tokens=False)
         if text is None:
             return ""
         self._undecoded.clear()
@@ -55,4 +57,4 @@ class Detokenizer:
         return text[:safe]
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=self._params.skip_special_tokens)
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)

@@ -2,7 +2,9 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import jax
 import numpy as np
@@ -12,7 +14,7 @@ from tpu_serve.config import EngineConfig
 from tpu_serve.engine.intake import Intake
 from tpu_serve.engine.request import Completion, Request
 from tpu_serve.engine.scheduler import Chunk, Scheduler
-from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.errors import RequestError
 from tpu_serve.outputs import Logprob
 from tpu_serve.runner.batch import Work
 from tpu_serve.runner.logprobs import Scores
@@ -27,17 +29,27 @@ logger = logging.getLogger(__name__)
 
 class Engine:
     def __init__(self, model: str, config: EngineConfig) -> None:
-        folder = Folder.find(model, config.revision)
+        self.folder = Folder.find(model, config.revision, config.download_dir)
         self.config = config
-        self.plan = plan = make_plan(folder, config, find_devices())
-        self.tokenizer = None if config.skip_tokenizer_init else Tokenizer(folder.path)
-        self.intake = Intake(folder, self.tokenizer, plan.family.vocab_size, plan.paging.max_model_len, config.seed)
+        self.plan = plan = make_plan(self.folder, config, find_devices())
+        self.intake = Intake(self.folder, config, plan.family.vocab_size, plan.paging.max_model_len)
         for note in plan.notes:
             logger.info(note)
         self.runner = Runner(plan, config)
         self.scheduler = self._new_scheduler()
         self._unfinished: dict[Completion, None] = {}  # in order of arrival
         self._interrupted = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._unfinished
+
+    def warm_up(self) -> None:
+        """Does now what the first requests would otherwise wait for. It must come before any of them."""
+        self.runner.warm_up()
+        if self.intake.grammars:
+            with suppress(RequestError):  # the requests that need it will hear why
+                _ = self.intake.grammars.vocabulary
 
     def add(self, request: Request) -> None:
         for completion in request.completions:
@@ -58,6 +70,8 @@ class Engine:
         self._interrupted = True  # until the end of this step, whatever is raised and wherever
         chunks = self.scheduler.schedule()
         works = [self._work(chunk) for chunk in chunks]
+        if masks := _masks(chunks, works):
+            self.runner.set_masks(masks)
         advanced = self._commit(chunks, works, self.runner.run(works)) if works else []
         self._interrupted = False
         return advanced
@@ -65,6 +79,8 @@ class Engine:
     def _work(self, chunk: Chunk[Completion]) -> Work:
         completion, start, end, admitted = chunk
         request, params, slot = completion.request, completion.request.params, completion.slot or 0
+        if request.started_at is None:
+            request.started_at = time.monotonic()
         if admitted and needs_adjustments(params):
             stops = request.end_tokens | set(params.stop_token_ids)
             self.runner.set_adjustments(slot, params, request.prompt, completion.tokens[len(request.prompt) :], stops)
@@ -88,7 +104,7 @@ class Engine:
             top_count = completion.request.params.logprobs
             if token == NO_TOKEN:
                 logger.error("Request %s failed: no token has a finite logit.", completion.request.id)
-                completion.finish("error")
+                completion.finish("error", "no token has a finite logit; the weights may be damaged")
             else:
                 completion.append(
                     token, None if top_count is None or not row else self._logprobs(token, row, top_count)
@@ -101,8 +117,9 @@ class Engine:
     def _logprobs(self, token: int, row: Scores, top_count: int) -> dict[int, Logprob]:
         top_count = min(top_count, self.plan.family.vocab_size)
         top = zip(row.top_tokens[:top_count].tolist(), row.top_logprobs.tolist(), itertools.count(1))
+        tokenizer = self.intake.tokenizer
         return {
-            token: Logprob(logprob, rank, self.tokenizer.token_text(token) if self.tokenizer else None)
+            token: Logprob(logprob, rank, tokenizer.decode([token]) if tokenizer else None)
             for token, logprob, rank in [(token, float(row.logprob), int(row.rank)), *top]
         }
 
@@ -119,6 +136,11 @@ class Engine:
         return Scheduler(
             paging.pages, paging.page_size, limits.sequences, limits.tokens, self.config.enable_prefix_caching
         )
+
+
+def _masks(chunks: list[Chunk[Completion]], works: list[Work]) -> dict[int, bytes]:
+    drawing = (chunk.sequence for chunk, work in zip(chunks, works, strict=True) if work.draw)
+    return {completion.slot or 0: completion.matcher.compute_bitmask() for completion in drawing if completion.matcher}
 
 
 def _rows(scores: Scores) -> Iterator[Scores]:

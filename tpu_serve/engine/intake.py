@@ -2,14 +2,17 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
 from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.config import EngineConfig
+from tpu_serve.engine.grammar import Grammars
+from tpu_serve.engine.reasoning import THOUGHT_TAGS, Thought, thought_after
 from tpu_serve.engine.request import Request
 from tpu_serve.engine.tokenizer import Tokenizer
-from tpu_serve.errors import CheckpointError, RequestError
+from tpu_serve.errors import CheckpointError, ConfigError, RequestError, TpuServeError
 from tpu_serve.sampling_params import SamplingParams
 
 Prompt = str | Mapping[str, Any]
@@ -19,33 +22,36 @@ DEFAULTS["max_new_tokens"] = "max_tokens"
 
 
 class Intake:
-    def __init__(
-        self, folder: Folder, tokenizer: Tokenizer | None, vocab_size: int, max_model_len: int, seed: int | None
-    ) -> None:
-        self.tokenizer, self.vocab_size, self.max_model_len = tokenizer, vocab_size, max_model_len
-        self._seeds, self._ids = random.Random(seed), itertools.count()
+    """Any thread may use it, while the engine steps."""
+
+    def __init__(self, folder: Folder, config: EngineConfig, vocab_size: int, max_model_len: int) -> None:
+        self.tokenizer = tokenizer = None if config.skip_tokenizer_init else Tokenizer(folder.path)
+        self.vocab_size, self.max_model_len = vocab_size, max_model_len
+        self._seeds, self._ids = random.Random(config.seed), itertools.count()
+        self._reasoning_parser = config.reasoning_parser
+        if config.reasoning_parser and not tokenizer:
+            raise ConfigError("reasoning_parser needs the tokenizer, but skip_tokenizer_init is set")
         generation = folder.read_json("generation_config.json", required=False)
-        try:
-            self.defaults = SamplingParams(
-                **{ours: generation[key] for key, ours in DEFAULTS.items() if generation.get(key) is not None}
-            )
-        except RequestError as error:
-            raise CheckpointError(f"generation_config.json: {error}") from None
+        self.defaults = _defaults(generation, config)
         ends = [generation.get("eos_token_id", folder.read_json("config.json").get("eos_token_id"))]
         ends.append(tokenizer.pretrained.eos_token_id if tokenizer else None)
         listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
         self.end_tokens = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
+        self.grammars = tokenizer and Grammars(tokenizer, vocab_size, self.end_tokens)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs the tokenizer, but skip_tokenizer_init is set")
         return self.tokenizer
 
-    def request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def request(
+        self, prompt: Prompt, params: SamplingParams | None, *, tags: Collection[str] = (), may_think: bool = True
+    ) -> Request:
+        """`tags` stay in the text even if they are special tokens, for a parser to find."""
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling parameters must be a SamplingParams, not a {type(params).__name__}")
         params = SamplingParams(**dict(params or self.defaults))  # a copy, which the caller's later edits cannot reach
-        text, tokens = self._read(prompt)
+        text, tokens, salt = self._read(prompt)
         room = self.max_model_len - len(tokens)
         if not tokens:
             raise RequestError("the prompt is empty")
@@ -58,37 +64,53 @@ class Intake:
             raise RequestError(f"min_tokens is {params.min_tokens}, but max_model_len leaves room for {room}")
         if params.stop:
             self.require_tokenizer("a stop string")
-        self._check_tokens("stop_token_ids", params.stop_token_ids)
-        self._check_tokens("logit_bias", params.logit_bias or ())
+        if params.structured_outputs:
+            self.require_tokenizer("structured output")
+        self.check_tokens("stop_token_ids", params.stop_token_ids)
+        self.check_tokens("logit_bias", params.logit_bias or ())
+
+        thought, matcher, hidden = Thought.NONE, None, frozenset[int]()
+        if self.tokenizer and self._reasoning_parser and may_think:
+            thought, tags = thought_after(tokens, self.tokenizer, self._reasoning_parser), [*tags, *THOUGHT_TAGS]
+        if self.grammars and params.structured_outputs:
+            matcher = self.grammars.matcher(params.structured_outputs, thought)
+        if self.tokenizer and params.skip_special_tokens:
+            hidden = self.tokenizer.special_tokens - set(map(self.tokenizer.added_tokens.get, tags))
         return Request(
-            str(next(self._ids)),
-            text,
-            tokens,
-            params,
+            id=str(next(self._ids)),
+            text=text,
+            prompt=list(map(int, tokens)),
+            params=params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             max_tokens=min(params.max_tokens or room, room),
             end_tokens=self.end_tokens,
+            hidden_tokens=hidden,
             tokenizer=self.tokenizer,
+            matcher=matcher,
+            thought=thought,
+            cache_salt=salt,
         )
 
-    def _read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+    def _read(self, prompt: Prompt) -> tuple[str | None, list[int], bytes]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields:
             raise RequestError("a prompt must be a string, or a dict with 'prompt' or 'prompt_token_ids'")
-        if unknown := fields.keys() - {"prompt", "prompt_token_ids"}:
+        if unknown := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
             raise RequestError(f"a prompt of this model cannot have {', '.join(sorted(map(repr, unknown)))}")
-        text, tokens = fields.get("prompt"), fields.get("prompt_token_ids")
+        text, tokens, salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt") or ""
+        if not isinstance(salt, str):
+            raise RequestError(f"cache_salt must be a string, not a {type(salt).__name__}")
         if tokens is None:
             if not isinstance(text, str):
                 raise RequestError(f"'prompt' must be a string, not a {type(text).__name__}")
-            tokens = self.require_tokenizer("a text prompt").encode(text) if text else []
+            tokens = self.require_tokenizer("a text prompt").encode(text, self.max_model_len) if text else []
         if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
             raise RequestError("prompt_token_ids must be a list of integers")
         tokens = list(tokens)
-        self._check_tokens("the prompt", tokens)
-        return text, [int(token) for token in tokens]
+        self.check_tokens("the prompt", tokens[: self.max_model_len])  # a longer one is refused for its length
+        return text, tokens, salt.encode(errors="surrogatepass")
 
-    def _check_tokens(self, where: str, tokens: Iterable[Any]) -> None:
+    def check_tokens(self, where: str, tokens: Iterable[Any]) -> None:
         """JAX would clamp an id that is out of range, and give wrong text without a word."""
         for token in tokens:
             if not isinstance(token, Integral) or isinstance(token, bool):
@@ -97,3 +119,18 @@ class Intake:
                 raise RequestError(
                     f"the token id {token} in {where} is out of range: the vocabulary is 0 to {self.vocab_size - 1}"
                 )
+
+
+def _defaults(generation: Mapping[str, Any], config: EngineConfig) -> SamplingParams:
+    def read(source: Mapping[str, Any], name: str, kind: type[TpuServeError]) -> dict[str, Any]:
+        values = {ours: source[key] for key, ours in DEFAULTS.items() if source.get(key) is not None}
+        try:
+            SamplingParams(**values)
+        except RequestError as error:
+            raise kind(f"{name}: {error}") from None
+        return values
+
+    if unknown := config.override_generation_config.keys() - DEFAULTS.keys():
+        raise ConfigError(f"override_generation_config cannot set {min(unknown)}; it takes {', '.join(DEFAULTS)}")
+    own = read(generation, "generation_config.json", CheckpointError) if config.generation_config == "auto" else {}
+    return SamplingParams(**own | read(config.override_generation_config, "override_generation_config", ConfigError))

@@ -1,6 +1,5 @@
 """The Python interface."""
 
-import logging
 import os
 import threading
 import time
@@ -16,6 +15,7 @@ from tpu_serve.engine.intake import Prompt
 from tpu_serve.engine.request import Request
 from tpu_serve.engine.tokenizer import Conversation
 from tpu_serve.errors import ConfigError, RequestError, TpuServeError
+from tpu_serve.notes import show_notes
 from tpu_serve.outputs import RequestOutput
 from tpu_serve.sampling_params import SamplingParams
 from tpu_serve.validation import reported_as
@@ -33,7 +33,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         with reported_as(ConfigError):
             config = EngineConfig(**settings)
-        _show_notes()
+        show_notes()
         self._lock = threading.Lock()
         self._abandoned: list[Request] = []
         self._open_engine: Engine | None = Engine(os.fspath(model), config)
@@ -74,7 +74,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """A conversation as a prompt for `generate` or `stream`."""
-        tokenizer = self._engine.intake.require_tokenizer("chat")
+        intake = self._engine.intake
+        tokenizer = intake.require_tokenizer("chat")
         text = tokenizer.render_chat(
             messages,
             chat_template=chat_template,
@@ -83,7 +84,8 @@ class LLM:
             tools=tools,
             variables=chat_template_kwargs,
         )
-        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+        tokens = tokenizer.encode(text, intake.max_model_len, add_special_tokens=False)
+        return {"prompt": text, "prompt_token_ids": tokens}
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -177,12 +179,3 @@ def _with_progress(steps: Iterable[None], requests: list[Request]) -> Iterator[N
                 counted = time.monotonic()
             yield
         recount()
-
-
-def _show_notes() -> None:
-    """The engine's few notes go to stderr, unless the program has set up logging of its own."""
-    logger = logging.getLogger("tpu_serve")
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
-    if not logger.hasHandlers():
-        logger.addHandler(logging.StreamHandler())

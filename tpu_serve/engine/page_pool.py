@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
+def first_key(salt: bytes) -> bytes:
+    """What comes before the first page. Its hash is another than the pages', so no salt can pose as a prefix."""
+    return hashlib.blake2s(salt).digest()
+
+
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Stands for a page's tokens and all before them. It is cryptographic, so no prompt can pose as another."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()

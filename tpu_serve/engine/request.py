@@ -1,35 +1,41 @@
 """A request and its completions: what has been generated, when it ends, and what has been handed out."""
 
 from collections.abc import Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from llguidance import LLMatcher
+
 from tpu_serve.engine.detokenizer import Detokenizer
+from tpu_serve.engine.grammar import describe_error
+from tpu_serve.engine.reasoning import Thought
 from tpu_serve.engine.scheduler import Sequence
 from tpu_serve.engine.tokenizer import Tokenizer
 from tpu_serve.outputs import CompletionOutput, Logprob, RequestOutput
 from tpu_serve.sampling_params import SamplingParams
 
 
+@dataclass(eq=False, kw_only=True, repr=False)
 class Request:
-    def __init__(
-        self,
-        request_id: str,
-        text: str | None,
-        prompt: list[int],
-        params: SamplingParams,
-        *,
-        seed: int,
-        max_tokens: int,
-        end_tokens: Set[int],
-        tokenizer: Tokenizer | None,
-    ) -> None:
-        self.id, self.text, self.prompt, self.params = request_id, text, prompt, params
-        self.max_tokens, self.end_tokens = max_tokens, end_tokens
+    id: str
+    text: str | None
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    max_tokens: int
+    end_tokens: Set[int]
+    hidden_tokens: Set[int]  # left out of the text
+    tokenizer: Tokenizer | None
+    matcher: LLMatcher | None  # at the start of the output
+    thought: Thought
+    cache_salt: bytes
+    started_at: float | None = None  # when it was first scheduled
+
+    def __post_init__(self) -> None:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        if params.prompt_logprobs is not None:
+        if self.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
-        self.completions = [Completion(self, index, seed + index, tokenizer) for index in range(params.n)]
+        self.completions = [Completion(self, index) for index in range(self.params.n)]
 
     @property
     def finished(self) -> bool:
@@ -48,10 +54,13 @@ class Request:
 
 
 class Completion(Sequence):
-    def __init__(self, request: Request, index: int, seed: int, tokenizer: Tokenizer | None) -> None:
-        super().__init__(list(request.prompt))
-        self.request, self.seed = request, seed
-        self._detokenizer = tokenizer and Detokenizer(tokenizer.core, request.prompt, request.params)
+    def __init__(self, request: Request, index: int) -> None:
+        super().__init__(list(request.prompt), request.cache_salt)
+        self.request, self.seed = request, request.seed + index
+        self.matcher = request.matcher and request.matcher.deep_copy()
+        self._detokenizer = request.tokenizer and Detokenizer(
+            request.tokenizer.core, request.prompt, request.params, request.hidden_tokens
+        )
         self._news = CompletionOutput(index)
         if request.params.logprobs is not None:
             self._news.cumulative_logprob, self._news.logprobs = 0.0, []
@@ -90,15 +99,18 @@ class Completion(Sequence):
         is_stop = is_end or token in params.stop_token_ids
         if self._detokenizer and (params.include_stop_str_in_output or not is_stop):
             news.text += self._detokenizer.push(token, self.generated > params.min_tokens)
-        if is_stop:
+        if self.matcher and not self.matcher.consume_token(token):
+            self.finish("error", f"the structured output cannot be enforced: {describe_error(self.matcher)}")
+        elif is_stop:
             self.finish("stop", None if is_end else token)
+        elif self.matcher and self.matcher.is_stopped():
+            self.finish("stop")
         elif self.generated == request.max_tokens or (self._detokenizer and self._detokenizer.stopped_by):
             self.finish("length")
 
-    def finish(self, reason: Literal["stop", "length", "error"], stop_token: int | None = None) -> None:
+    def finish(self, reason: Literal["stop", "length", "error"], stop_reason: int | str | None = None) -> None:
         """A stop string in the text overrules the reason that is given."""
         news = self._news
-        stop_reason: int | str | None = stop_token
         if self._detokenizer:
             news.text += self._detokenizer.finish(self.generated > self.request.params.min_tokens)
             if self._detokenizer.stopped_by:

@@ -8,12 +8,13 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from tpu_serve.engine.page_pool import PagePool, page_key
+from tpu_serve.engine.page_pool import PagePool, first_key, page_key
 
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
+    salt: bytes = b""  # only sequences with the same salt share pages
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
@@ -121,5 +122,6 @@ class Scheduler(Generic[S]):
             return []
         keys, size = sequence.page_keys, self._page_size
         for index in range(len(keys), end // size):
-            keys.append(page_key(keys[-1] if keys else b"", sequence.tokens[index * size : (index + 1) * size]))
+            previous = keys[-1] if keys else first_key(sequence.salt)
+            keys.append(page_key(previous, sequence.tokens[index * size : (index + 1) * size]))
         return keys[start // size : end // size]

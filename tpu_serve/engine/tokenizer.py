@@ -1,14 +1,18 @@
 """Text to tokens, through the model's own tokenizer and chat template. No code of the model's is run."""
 
+import inspect
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from tpu_serve.errors import CheckpointError, RequestError
+from tpu_serve.errors import CheckpointError, ConfigError, RequestError
 
 Conversation = Sequence[Mapping[str, Any]]
+
+ROLES = ("system", "user", "assistant", "tool")
 
 
 class Tokenizer:
@@ -26,16 +30,28 @@ class Tokenizer:
         self.core = self.pretrained.backend_tokenizer
         self.core.no_truncation()  # some files carry the settings of their training run
         self.core.no_padding()
+        added = self.core.get_added_tokens_decoder()
+        self.added_tokens = {token.content: index for index, token in added.items()}
+        self.special_tokens = frozenset(index for index, token in added.items() if token.special)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, at_most: int, *, add_special_tokens: bool = True) -> list[int]:
+        """A text with far more than `at_most` tokens is refused after its beginning. The caller checks the rest."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from None
-        return self.core.encode(text, add_special_tokens=add_special_tokens).ids
+        length = 16 * at_most
+        while True:
+            # Unlike encode, this lets other threads run.
+            (encoding,) = self.core.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
+            if length >= len(text):
+                return encoding.ids
+            if len(encoding) > 2 * at_most:
+                raise RequestError(f"the prompt is too long: it has far more than the {at_most} tokens that fit")
+            length *= 2
 
-    def token_text(self, token: int) -> str:
-        return self.core.decode([token], skip_special_tokens=False)
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.core.decode(tokens, skip_special_tokens=False)
 
     def render_chat(
         self,
@@ -55,41 +71,80 @@ class Tokenizer:
             raise RequestError("the model has no chat template; pass chat_template, or send a plain prompt")
         if add_generation_prompt and continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
-        conversation = [_with_text_content(message) for message in messages]
+        # The template's variables share one call with the library's own arguments. `documents` is both.
+        reserved = inspect.signature(render_jinja_template).parameters.keys() - {"documents"} | {"messages"}
+        if taken := reserved & (variables or {}).keys():
+            raise RequestError(f"chat_template_kwargs cannot set {min(taken)}")
         try:
+            template = self.pretrained.get_chat_template(chat_template, tools)
             rendered, _ = render_jinja_template(
-                conversations=[conversation],
+                conversations=[[_for_template(message, template) for message in messages]],
                 tools=tools,
-                chat_template=self.pretrained.get_chat_template(chat_template, tools),
+                chat_template=template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                **{**self.pretrained.special_tokens_map, **_template_variables(variables or {})},
+                **{**self.pretrained.special_tokens_map, **(variables or {})},
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except RequestError:
+            raise
+        except Exception as error:  # noqa: BLE001  (a template is a program, and odd messages can make it raise anything)
             raise RequestError(f"the chat template refused the messages: {error}") from None
         return rendered[0]
 
 
-def _template_variables(variables: Mapping[str, Any]) -> Mapping[str, Any]:
-    for name in ("messages", "conversations", "chat_template", "return_assistant_tokens_mask"):
-        if name in variables:
-            raise RequestError(f"chat_template_kwargs cannot set {name}")
-    return variables
+def check_template(template: str) -> None:
+    """Refuses one that can render nothing at all."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not template.strip():
+        raise ConfigError("the chat template is empty")
+    try:
+        render_jinja_template(conversations=[], chat_template=template)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"the chat template is not valid Jinja, on line {error.lineno}: {error}") from None
 
 
-def _with_text_content(message: Any) -> dict[str, Any]:
-    """Templates of text models expect a string where OpenAI's format allows a list of parts."""
+def _for_template(message: Any, template: str) -> dict[str, Any]:
+    """A message in OpenAI's format, as templates expect it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("each message must be a dict with a role and a content")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":  # as beside tool calls
-        content = ""
+    fields = {name: value for name, value in message.items() if value is not None}
+    fields["role"] = _role(message["role"], template)
+    fields["content"] = text_of(fields.get("content", "" if message["role"] == "assistant" else None))
+    if "reasoning" in fields:
+        fields.setdefault("reasoning_content", fields["reasoning"])
+    if "tool_calls" in fields:
+        fields["tool_calls"] = [_with_parsed_arguments(call) for call in fields["tool_calls"]]
+    return fields
+
+
+def _role(role: str, template: str) -> str:
+    """Most templates drop a message whose role they do not know."""
+    if role in ROLES or f'"{role}"' in template or f"'{role}'" in template:
+        return role
+    if role == "developer":
+        return "system"
+    raise RequestError(f"the chat template knows no role {role!r}; use {', '.join(ROLES)}")
+
+
+def text_of(content: Any) -> str:
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
                 kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
                 raise RequestError(f"this model reads only text, but a message has a part of type {kind!r}")
-        content = "\n".join(part["text"] for part in content)
+        return "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise RequestError("a message's content must be a string or a list of text parts")
-    return {**message, "content": content}
+    return content
+
+
+def _with_parsed_arguments(call: Any) -> dict[str, Any]:
+    try:
+        arguments = call["function"].get("arguments") or {}
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        return {**call, "function": {**call["function"], "arguments": {**parsed}}}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise RequestError(
+            "each of a message's tool_calls needs a function whose arguments are a JSON object"
+        ) from None

@@ -20,7 +20,7 @@ from tpu_serve.models.family import Family
 from tpu_serve.ops.attention import Pool, pool_width
 from tpu_serve.ops.backend import Backend, choose_backend
 from tpu_serve.runner.capacity import Paging, StepLimits, plan_paging, step_limits
-from tpu_serve.runner.sampling import Adjustments
+from tpu_serve.runner.sampling import MASK_BITS, Adjustments, Masks
 from tpu_serve.sharding.mesh import bytes_per_device, make_mesh, sharded
 from tpu_serve.sharding.rules import Rules
 from tpu_serve.weight import Weight
@@ -33,6 +33,7 @@ class State(NamedTuple):
 
     pool: Pool
     adjustments: Adjustments
+    masks: Masks
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,12 @@ def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> P
     limits = step_limits(config, backend)
     local_vocab = rules.vocabulary(family.vocab_size).width
     adjustments = Adjustments.abstract(mesh, limits.sequences, local_vocab)
+    masks: Any = sharded(mesh, (limits.sequences, local_vocab // MASK_BITS), "uint32", split_axis=1)
     scratch = _scratch_bytes(family, limits, local_vocab)
-    budget = _pool_budget(config, backend, mesh, bytes_per_device((weights, adjustments)), scratch)
+    budget = _pool_budget(config, backend, mesh, bytes_per_device((weights, adjustments, masks)), scratch)
     token_bytes = bytes_per_device(pool(1, 1))
     paging = plan_paging(config, backend, limits.sequences, family.max_position_embeddings, budget, token_bytes)
-    state = State(pool(paging.pages, paging.page_size), adjustments)
+    state = State(pool(paging.pages, paging.page_size), adjustments, masks)
 
     notes = [
         f"Running {backend} on {mesh.size} {backend.platform} device(s): {_arithmetic(weights, dtype)}. Each holds "
@@ -123,8 +125,8 @@ def _pool_budget(config: EngineConfig, backend: Backend, mesh: Mesh, resident: i
     if free < (config.kv_cache_memory_bytes or 1):
         cache = f" and {_bytes(config.kv_cache_memory_bytes)} of KV cache" if config.kv_cache_memory_bytes else ""
         raise ConfigError(
-            f"each device would hold {_bytes(resident)} of weights{cache} beside {_bytes(scratch)} of scratch, but may use "
-            f"{_bytes(allowed)}; raise tensor_parallel_size, or use a quantized checkpoint"
+            f"each device would hold {_bytes(resident)} of weights{cache} beside {_bytes(scratch)} of scratch, but may "
+            f"use {_bytes(allowed)}; raise tensor_parallel_size, or use a quantized checkpoint"
         )
     return config.kv_cache_memory_bytes or free
 

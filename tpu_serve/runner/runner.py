@@ -1,6 +1,6 @@
 """Holds the weights and the state on the devices, and runs steps on them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -30,13 +30,13 @@ class Runner:
     def run(self, works: Sequence[Work]) -> StepOutput:
         """The outputs stay on the devices until they are read."""
         tokens = sum(len(work.tokens) for work in works)
-        bucket = next(size for size in self.plan.limits.buckets if size >= tokens)
-        if bucket not in self._programs:
-            self._programs[bucket] = compile_step(self.plan, bucket)
-        packed = batch_layout(self.plan, bucket).pack(works)
-        placed = jax.device_put(packed, NamedSharding(self.plan.mesh, PartitionSpec()))
-        self._state, output = self._programs[bucket](self._weights, self._state, placed)
-        return output
+        return self._run_in(next(size for size in self.plan.limits.buckets if size >= tokens), works)
+
+    def warm_up(self) -> None:
+        """Compiles and runs every program that a request can need. It writes to the first page, so it comes first."""
+        self.set_adjustments(0, SamplingParams(), [], [], [])
+        for bucket in self.plan.limits.buckets:
+            jax.block_until_ready(self._run_in(bucket, [Work([0], 0, [0], None)]))
 
     def set_adjustments(
         self, slot: int, params: SamplingParams, prompt: Sequence[int], output: Sequence[int], stops: Collection[int]
@@ -46,6 +46,14 @@ class Runner:
         adjustments = self._put_adjustments(self._state.adjustments, row, np.int32(slot))
         self._state = self._state._replace(adjustments=adjustments)
 
+    def set_masks(self, masks: Mapping[int, bytes]) -> None:
+        """By slot, for the next step. A tokenizer may know fewer tokens than the padded vocabulary has, or more."""
+        abstract = self.plan.state.masks
+        rows = np.zeros((abstract.shape[0], abstract.shape[1] * abstract.dtype.itemsize), np.uint8)
+        for slot, mask in masks.items():
+            rows[slot, : len(mask)] = np.frombuffer(mask, np.uint8)[: rows.shape[1]]
+        self._state = self._state._replace(masks=jax.device_put(rows.view(abstract.dtype), abstract.sharding))
+
     def reset(self) -> None:
         """Replaces the state, which a step that was cut short may have consumed."""
         _delete(self._state)
@@ -54,6 +62,14 @@ class Runner:
     def close(self) -> None:
         _delete((self._weights, self._state))
         self._programs.clear()
+
+    def _run_in(self, bucket: int, works: Sequence[Work]) -> StepOutput:
+        if bucket not in self._programs:
+            self._programs[bucket] = compile_step(self.plan, bucket)
+        packed = batch_layout(self.plan, bucket).pack(works)
+        placed = jax.device_put(packed, NamedSharding(self.plan.mesh, PartitionSpec()))
+        self._state, output = self._programs[bucket](self._weights, self._state, placed)
+        return output
 
 
 def _delete(arrays: object) -> None:

@@ -19,6 +19,9 @@ from tpu_serve.weight import reinterpret
 NO_TOKEN = -1  # what a row yields when its logits are not numbers
 GREEDY_BELOW = 1e-5
 IS_STOP, IN_PROMPT, ONE_OUTPUT = 1, 2, 4  # a history entry is two flags and a count
+MASK_BITS = 32
+
+Masks = UInt32[Array, "slots local_words"]  # a bit for each token that a slot's grammar allows next, lowest first
 
 
 class Draws(NamedTuple):
@@ -26,6 +29,7 @@ class Draws(NamedTuple):
 
     slot: Int32[Array, " rows"]
     adjusted: Int32[Array, " rows"]  # whether the slot's adjustments apply
+    constrained: Int32[Array, " rows"]  # whether its mask does
     stops_masked: Int32[Array, " rows"]
     top_k: Int32[Array, " rows"]
     logprobs: Int32[Array, " rows"]  # 0 for none, else one more than the likeliest tokens to report
@@ -40,7 +44,7 @@ class Draws(NamedTuple):
     repetition_penalty: Float32[Array, " rows"]
 
 
-DRAW_DTYPES = ("int32",) * 6 + ("uint32",) * 2 + ("float32",) * 6
+DRAW_DTYPES = ("int32",) * 7 + ("uint32",) * 2 + ("float32",) * 6
 
 
 def draw_row(params: SamplingParams, slot: int, seed: int, position: int) -> tuple[float, ...]:
@@ -48,6 +52,7 @@ def draw_row(params: SamplingParams, slot: int, seed: int, position: int) -> tup
     return (
         slot,
         needs_adjustments(params),
+        params.structured_outputs is not None,
         position < params.min_tokens,
         min(max(params.top_k, 0), 2**30),
         0 if params.logprobs is None else params.logprobs + 1,
@@ -110,12 +115,19 @@ class Adjustments(NamedTuple):
         return self._replace(history=self.history.at[draws.slot, local].add(ONE_OUTPUT, mode="drop"))
 
 
-def sample(logits: Logits, draws: Draws, adjustments: Adjustments) -> Int32[Array, " rows"]:
+def sample(logits: Logits, draws: Draws, adjustments: Adjustments, masks: Masks) -> Int32[Array, " rows"]:
+    logits = lax.cond(draws.constrained.any(), lambda: _constrain(logits, draws, masks), lambda: logits)
     logits = lax.cond(draws.adjusted.any(), lambda: adjustments.apply(logits, draws), lambda: logits)
     random = draws.temperature >= GREEDY_BELOW
     logits = lax.cond(random.any(), lambda: jnp.where(random[:, None], _perturb(logits, draws), logits), lambda: logits)
     token, logit = best(logits)
     return jnp.where(jnp.isfinite(logit), token, NO_TOKEN)
+
+
+def _constrain(logits: Logits, draws: Draws, masks: Masks) -> Logits:
+    words = jnp.repeat(masks[draws.slot], MASK_BITS, axis=1)
+    allowed = words >> jnp.arange(logits.shape[1], dtype=jnp.uint32) % MASK_BITS & 1
+    return jnp.where((draws.constrained[:, None] > 0) & (allowed == 0), -jnp.inf, logits)
 
 
 def _perturb(logits: Logits, draws: Draws) -> Logits:

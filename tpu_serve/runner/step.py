@@ -47,7 +47,7 @@ def _step(plan: Plan, weights: Decoder, state: State, batch: Batch) -> tuple[Sta
 
     def draw(in_use: Array, rows: Array, draws: Draws) -> tuple[Array, Scores]:
         logits = weights.head(hidden[rows], in_use, plan.backend)
-        tokens = sample(logits, draws, state.adjustments)
+        tokens = sample(logits, draws, state.adjustments, state.masks)
         wanted = draws.logprobs.max()
         return tokens, lax.cond(wanted > 0, lambda: score(logits, tokens, wanted - 1), partial(Scores.zeros, len(rows)))
 
@@ -60,7 +60,8 @@ def _step(plan: Plan, weights: Decoder, state: State, batch: Batch) -> tuple[Sta
     drawn, token_scores = in_chunks(draw, batch.draw_count, (batch.draw_rows, batch.draws), empty)
     targets = (batch.target_rows, batch.targets, batch.target_top_counts)
     target_scores = in_chunks(score_targets, batch.target_count, targets, Scores.zeros(tokens))
-    return State(pool, state.adjustments.record(drawn, batch.draws)), StepOutput(drawn, token_scores, target_scores)
+    state = state._replace(pool=pool, adjustments=state.adjustments.record(drawn, batch.draws))
+    return state, StepOutput(drawn, token_scores, target_scores)
 
 
 def _in_chunks(size: int, function: Callable[..., Any], count: Int32[Array, ""], inputs: Any, outputs: Any) -> Any:

@@ -1,0 +1,103 @@
+"""Structured outputs. Each kind becomes a Lark grammar, which llguidance turns into a mask for every next token."""
+
+import json
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from tpu_serve.engine.reasoning import CLOSE, OPEN, Thought
+from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.errors import RequestError
+from tpu_serve.sampling_params import StructuredOutputsParams
+
+JSON_WHITESPACE = r"[ \n\t]{1,40}"  # without a bound, a small model can indent until max_tokens
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def lark_of(wanted: StructuredOutputsParams) -> str:
+    if wanted.regex is not None:
+        return f"start: /{regex_to_lark(wanted.regex)}/"
+    if wanted.choice is not None:
+        return "start: " + " | ".join(map(_literal, wanted.choice))
+    if wanted.grammar is not None:
+        try:
+            return any_to_lark(wanted.grammar)
+        except Exception as error:  # noqa: BLE001  (the converter has no type of its own)
+            raise RequestError(f"the grammar is neither Lark, with a start rule, nor valid GBNF: {error}") from None
+    return f"start: {json_rule({'type': 'object'} if wanted.json is None else wanted.json)}"
+
+
+def json_rule(schema: str | Mapping[str, Any]) -> str:
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        text = json.dumps({"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}, **parsed}, ensure_ascii=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError(f"the JSON schema is not a JSON object: {error}") from None
+    return f"%json {text}"
+
+
+def nested_rule(lark: str) -> str:
+    return f"%lark {{\n{lark}\n}}"
+
+
+def tag_rule(tag: str, tokenizer: Tokenizer) -> str:
+    """To llguidance, a token such as <think> is no text, and matches only by its id."""
+    return f"<[{tokenizer.added_tokens[tag]}]>" if tag in tokenizer.added_tokens else _literal(tag)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Grammars:
+    """Compiling takes milliseconds, so nothing is cached, and there is no cache to grow."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        """Built on first use, which takes a second or two."""
+        core = self._tokenizer.core
+        size = max(self._vocab_size, max(core.get_vocab().values()) + 1)
+        try:
+            return LLTokenizer(core.to_str(), n_vocab=size, eos_token=sorted(self._end_tokens) or None)
+        except ValueError as error:
+            raise RequestError(f"llguidance cannot read this model's tokenizer: {error}") from None
+
+    def matcher(self, wanted: StructuredOutputsParams, thought: Thought) -> LLMatcher:
+        answer = lark_of(wanted)
+        alone = self._compile(answer)  # first, so that an error speaks of the caller's own lines
+        return alone if thought is Thought.NONE else self._compile(self._after_thought(answer, thought))
+
+    def _after_thought(self, answer: str, thought: Thought) -> str:
+        opening, closing = (tag_rule(tag, self._tokenizer) for tag in (OPEN, CLOSE))
+        if CLOSE in self._tokenizer.added_tokens:
+            rest = f"rest: TEXT {closing}\nTEXT: /(?s:.*)/ & ~/(?s:.*){regex_to_lark(CLOSE)}(?s:.*)/"
+        else:
+            rest = f"rest[lazy]: /(?s:.*)/ {closing}"
+        opening = f'("\\n"? {opening})'
+        start = f"({opening} rest GAP?)?" if thought is Thought.OPTIONAL else f"{opening}? rest GAP?"
+        return f"start: {start} answer\n{rest}\nGAP: /\\n{{1,2}}/\nanswer: {nested_rule(answer)}"
+
+    def _compile(self, lark: str) -> LLMatcher:
+        if any(token in lark for token in self._tokenizer.added_tokens):
+            # llguidance would force the added token for that text, and then refuse it for not being text.
+            lark += '\n%llguidance {"no_forcing": true}'
+        try:
+            matcher = LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS)
+        except UnicodeEncodeError:
+            raise RequestError("the structured output is not valid Unicode") from None
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # shows whether anything can match
+        if matcher.is_error():
+            raise RequestError(f"the structured output cannot be enforced: {describe_error(matcher)}")
+        return matcher
+
+
+def describe_error(matcher: LLMatcher) -> str:
+    message = matcher.get_error().replace("NoExtensionBias", "no text matches it").removesuffix("<non-verbose/>")
+    return " ".join(message.split())[:300]

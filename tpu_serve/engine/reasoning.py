@@ -1,0 +1,26 @@
+"""Where a reasoning model stands when its output begins. The template may have opened its thought, or closed it."""
+
+import enum
+import itertools
+from collections.abc import Sequence
+
+from tpu_serve.engine.tokenizer import Tokenizer
+
+THOUGHT_TAGS = OPEN, CLOSE = "<think>", "</think>"
+
+
+class Thought(enum.Enum):
+    NONE = enum.auto()  # the output is all answer
+    OPTIONAL = enum.auto()  # it is a thought only if it begins with the opening tag
+    OPEN = enum.auto()  # it is a thought until the closing tag
+
+
+def thought_after(prompt: Sequence[int], tokenizer: Tokenizer, parser: str) -> Thought:
+    """Only the last turn counts: earlier ones may hold old thoughts, or a user's mention of the tags."""
+    markers = {token for text, token in tokenizer.added_tokens.items() if text not in THOUGHT_TAGS}
+    last_turn = list(itertools.takewhile(lambda token: token not in markers, reversed(prompt)))[::-1]
+    text = tokenizer.decode(last_turn)
+    opened, closed = text.rfind(OPEN), text.rfind(CLOSE)
+    if closed > opened:
+        return Thought.NONE
+    return Thought.OPEN if opened >= 0 or parser == "deepseek_r1" else Thought.OPTIONAL  # R1 may omit the opening tag
