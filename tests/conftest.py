@@ -13,6 +13,7 @@ os.environ.update(
 )
 
 import pytest
+import servers
 import tiny
 from jax.experimental.pallas import tpu as pltpu
 
@@ -34,6 +35,25 @@ def llm(qwen):
     """Shared by many tests, so each one also shows that the earlier ones left the engine usable."""
     with qwen.llm() as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def long_qwen(qwen, tmp_path_factory):
+    """The same weights, with room for a stream to outlast a test."""
+    return qwen.edited(tmp_path_factory.mktemp("long") / "qwen", lambda c: c.update(max_position_embeddings=8192))
+
+
+@pytest.fixture(scope="session")
+def server(long_qwen):
+    """Shared likewise. At the end its log must show no compile, no key, no prompt and no traceback."""
+    flags = ["--served-model-name", "tiny", "alias", "--api-key", "other-key", servers.KEY, "--enable-log-requests"]
+    limits = ["--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--max-request-bytes", "2M"]
+    with servers.Server(long_qwen.folder, *flags, *limits, JAX_LOG_COMPILES="1") as running:
+        yield running.ready()
+        assert running.stop() == 0
+    warm_up, _, serving = running.log.partition("Ready.\n")
+    assert "Compiling" in warm_up
+    assert [word for word in ("Compiling", servers.KEY, servers.PROMPT, "Traceback") if word in serving] == []
 
 
 @pytest.fixture(params=["pallas", "native", "xla"])

@@ -2,23 +2,44 @@
 
 import argparse
 import json
+import re
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import is_dataclass
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
-SHORT = {"tensor_parallel_size": ["-tp"]}
+from tpu_serve.config import EngineConfig
+
+Reader = dict[str, Any]  # options of `add_argument`
+
+SHORT = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, title: str, settings: type[BaseModel], omit: Collection[str] = ()
+    parser: argparse.ArgumentParser,
+    title: str,
+    settings: type[BaseModel],
+    omit: Collection[str] = (),
+    readers: Mapping[str, Reader] = {},
 ) -> None:
     group = parser.add_argument_group(title)
     for name, field in settings.model_fields.items():
         if name not in omit:
             flags = [f"--{name.replace('_', '-')}", *SHORT.get(name, [])]
-            group.add_argument(*flags, default=argparse.SUPPRESS, help=field.description, **_reader(field.annotation))
+            reader = _reader(field.annotation) | readers.get(name, {})
+            group.add_argument(*flags, default=argparse.SUPPRESS, help=field.description, **reader)
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    fitting = {"type": lambda text: None if text in ("auto", "-1") else _integer(text)}
+    add_flags(parser, "engine", EngineConfig, readers={"max_model_len": fitting})
+
+
+def json_value() -> Reader:
+    return {"type": _json, "metavar": "JSON", "action": "store"}
 
 
 def given(arguments: argparse.Namespace, settings: type[BaseModel]) -> dict[str, Any]:
@@ -34,17 +55,17 @@ def with_dashes(words: list[str]) -> list[str]:
     ]
 
 
-def _reader(annotation: Any) -> dict[str, Any]:
+def _reader(annotation: Any) -> Reader:
     kind = _bare(annotation)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if get_origin(kind) is Literal:
-        return {"choices": get_args(kind)}
+    if get_origin(kind) is Literal:  # the settings check the value
+        return {"metavar": "{" + ",".join(get_args(kind)) + "}"}
     if get_origin(kind) is list:
         return _reader(get_args(kind)[0]) | {"action": "append"}
-    if get_origin(kind) is dict:
-        return {"type": _numbers_by_token, "metavar": "JSON"}
-    return {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
+    if get_origin(kind) is dict or is_dataclass(kind):
+        return json_value()
+    return {"type": _integer if kind is int else kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
 
 
 def _bare(annotation: Any) -> Any:
@@ -53,8 +74,14 @@ def _bare(annotation: Any) -> Any:
     return _bare(get_args(annotation)[0]) if wrapped else annotation
 
 
-def _numbers_by_token(text: str) -> dict[int, Any]:
+def _integer(text: str) -> int:
+    if not (match := re.fullmatch(r"(-?\d{1,30})([kmgKMG]?)", text)):
+        raise argparse.ArgumentTypeError(f"expected a whole number, such as 4096 or 4K, but got {text!r}")
+    return int(match[1]) * MULTIPLES[match[2]]
+
+
+def _json(text: str) -> Any:
     try:
-        return {int(token): value for token, value in json.loads(text).items()}
-    except (ValueError, AttributeError):
-        raise argparse.ArgumentTypeError('expected a JSON object such as {"17": -100}') from None
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"expected JSON: {error}") from None

@@ -5,10 +5,16 @@ import os
 import sys
 from typing import NoReturn
 
-from tpu_serve.cli import text
-from tpu_serve.cli.flags import add_flags, with_dashes
-from tpu_serve.config import EngineConfig
+from tpu_serve.cli import bench, serve, text
+from tpu_serve.cli.flags import with_dashes
 from tpu_serve.errors import TpuServeError
+
+COMMANDS = [
+    (serve.serve, serve.add_serve_flags),
+    (text.generate, text.add_generate_flags),
+    (text.chat, text.add_chat_flags),
+    (bench.bench, bench.add_bench_flags),
+]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -17,22 +23,30 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tpu-serve", description="Runs quantized mixture-of-experts language models with JAX.")
+    parser = _Parser(prog="tpu-serve", description="Serves quantized mixture-of-experts language models with JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, add_arguments in text.COMMANDS:
-        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
-        command.add_argument("model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    for run, add_arguments in COMMANDS:
+        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
         command.set_defaults(run=run)
         add_arguments(command)
-        add_flags(command, "engine", EngineConfig)
     return parser
 
 
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(with_dashes(words))
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:  # a value may be a key
+        parser.error(f"there is no flag {', '.join(flags)}")
+    if unknown:
+        parser.error(f"{len(unknown)} word(s) belong to no flag; quote a value that has spaces")
+    return arguments
+
+
 def main() -> int:
-    arguments = build_parser().parse_args(with_dashes(sys.argv[1:]))
+    arguments = parse(sys.argv[1:])
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would lament the absence of torch
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments)
     except TpuServeError as error:
         print(f"tpu-serve: error: {error}", file=sys.stderr)
         return 2
@@ -41,4 +55,3 @@ def main() -> int:
     except BrokenPipeError:  # the reader has seen enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import tpu_serve
-from tpu_serve.cli.flags import add_flags, given
+from tpu_serve.cli.flags import add_engine_flags, add_flags, given
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.sampling_params import SamplingParams
@@ -19,14 +19,15 @@ GENERATE_MAX_TOKENS = 256
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def generate(arguments: argparse.Namespace) -> None:
+def generate(arguments: argparse.Namespace) -> int:
     """Continue a prompt."""
     llm, params = _start(arguments, GENERATE_MAX_TOKENS)
     for prompt in arguments.prompt:
         _print_completion(llm, prompt, params)
+    return 0
 
 
-def chat(arguments: argparse.Namespace) -> None:
+def chat(arguments: argparse.Namespace) -> int:
     """Talk with a model, a line a turn, until the input ends."""
     llm, params = _start(arguments, None)
     messages = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
@@ -40,6 +41,7 @@ def chat(arguments: argparse.Namespace) -> None:
             print(f"error: {error}", file=sys.stderr)
         else:
             messages = [*asked, {"role": "assistant", "content": answer}]
+    return 0
 
 
 def _start(arguments: argparse.Namespace, max_tokens: int | None) -> tuple["LLM", SamplingParams]:
@@ -60,7 +62,7 @@ def _print_completion(llm: "LLM", prompt: Any, params: SamplingParams) -> str:
         # A model can be talked into printing escape sequences, which a terminal would obey.
         print(CONTROL_CHARACTERS.sub("", news.text) if sys.stdout.isatty() else news.text, end="", flush=True)
         if news.finish_reason == "error":
-            raise TpuServeError("the model's logits are not finite numbers; its weights may be damaged")
+            raise TpuServeError(news.stop_reason)
     print(flush=True)
     return text
 
@@ -75,20 +77,19 @@ def _lines() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
     # --seed is the engine's flag, and seeds the sampling too.
     add_flags(parser, "sampling", SamplingParams, omit=("n", "seed", "logprobs", "prompt_logprobs"))
+    add_engine_flags(parser)
 
 
-def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+def add_generate_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help="The text to continue.")
-    _add_sampling_flags(parser)
+    _add_shared_flags(parser)
 
 
-def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+def add_chat_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", action="append", metavar="TEXT", help="Answer this, instead of reading input.")
     parser.add_argument("--system-prompt", metavar="TEXT", help="The conversation's system message.")
-    _add_sampling_flags(parser)
-
-
-COMMANDS = [("generate", generate, _add_generate_flags), ("chat", chat, _add_chat_flags)]
+    _add_shared_flags(parser)

@@ -1,0 +1,87 @@
+"""The `serve` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpu_serve.cli.flags import add_engine_flags, add_flags, given, json_value
+from tpu_serve.cli.vllm_flags import add_vllm_flags, report_ignored
+from tpu_serve.config import EngineConfig
+from tpu_serve.errors import ConfigError, TpuServeError
+from tpu_serve.notes import show_notes
+from tpu_serve.serving.config import ServerConfig
+from tpu_serve.validation import reported_as
+
+if TYPE_CHECKING:
+    from tpu_serve.engine.engine import Engine
+
+KEY_VARIABLES = ("TPU_SERVE_API_KEY", "VLLM_API_KEY")
+
+
+def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfig], "Engine"] | None = None) -> int:
+    """Serve a model over gRPC and the OpenAI API."""
+    from tpu_serve.serving import lifecycle
+
+    show_notes()
+    report_ignored(arguments)
+    model, settings = _model(arguments), given(arguments, ServerConfig)
+    settings.setdefault("api_key", keys_from_environment())
+    if "chat_template" in settings:
+        settings["chat_template"] = _read_template(settings["chat_template"])
+    with reported_as(ConfigError):
+        config, engine_config = ServerConfig(**settings), EngineConfig(**given(arguments, EngineConfig))
+
+    service = lifecycle.serve(model, config, lambda: (make_engine or _make_engine)(model, engine_config))
+    if isinstance(service.failure, TpuServeError):
+        raise service.failure
+    status = 1 if service.failure else 0
+    if not service.thread.stop(patience=1):  # Python would crash or hang, shutting down around a thread within XLA
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def keys_from_environment() -> list[str]:
+    return [os.environ[name] for name in KEY_VARIABLES if os.environ.get(name)][:1]
+
+
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same, as a flag.")
+    several = {"nargs": "+", "action": "extend"}
+    readers = {"served_model_name": several, "api_key": several, "allowed_origins": json_value()}
+    add_flags(parser, "server", ServerConfig, readers=readers)
+    add_engine_flags(parser)
+    parser.add_argument(
+        "--disable-log-requests", dest="enable_log_requests", action="store_false", default=False, help="The default."
+    )
+    add_vllm_flags(parser)
+
+
+def _make_engine(model: str, config: EngineConfig) -> "Engine":
+    from tpu_serve.engine.engine import Engine  # importing JAX takes seconds, and the ports are open meanwhile
+
+    return Engine(model, config)
+
+
+def _model(arguments: argparse.Namespace) -> str:
+    names = {arguments.model, arguments.model_flag} - {None}
+    if len(names) != 1:
+        raise ConfigError("MODEL and --model differ" if names else "give the model first: tpu-serve serve MODEL")
+    return names.pop()
+
+
+def _read_template(path_or_text: str) -> str:
+    from tpu_serve.engine.tokenizer import check_template
+
+    template = path_or_text
+    if "{{" not in template and "{%" not in template:
+        try:
+            template = Path(path_or_text).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"--chat-template is neither a Jinja template nor a UTF-8 file: {error}") from None
+    check_template(template)
+    return template

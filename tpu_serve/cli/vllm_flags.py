@@ -1,0 +1,80 @@
+"""Flags of `vllm serve` that are no settings here. Each is ignored with its reason, or refused with an alternative."""
+
+import argparse
+import logging
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+# A flag that ends in = takes a value. A switch also has its --no- form.
+IGNORED = {
+    "--swap-space=": "a preempted sequence is recomputed, never swapped out",
+    "--max-seq-len-to-capture= --max-cudagraph-capture-size=": "there are no CUDA graphs to capture",
+    "--enforce-eager --compilation-config=": "XLA always compiles the whole step",
+    "--trust-remote-code": "a model's own code is never run",
+    "--distributed-executor-backend= --worker-use-ray": "one process drives all of a host's devices",
+    "--disable-custom-all-reduce": "XLA does the collectives",
+    "--enable-chunked-prefill": "prompts are always cut into steps of --max-num-batched-tokens",
+    "--async-scheduling --num-scheduler-steps=": "each step is scheduled when the one before has ended",
+    "--guided-decoding-backend=": "structured outputs always go through llguidance",
+    "--enable-reasoning": "--reasoning-parser is enough",
+    "--enable-prompt-tokens-details": "usage always has the cached tokens",
+    "--disable-log-stats --disable-uvicorn-access-log --uvicorn-log-level=": "the log has no such lines; see /metrics",
+    "--api-server-count= --disable-frontend-multiprocessing": "the server is one process",
+    "--limit-mm-per-prompt= --mm-processor-cache-gb= --disable-mm-preprocessor-cache": "the models read only text",
+    "--grpc": "gRPC is always served, on --grpc-port",
+    "--device=": "JAX finds the devices; JAX_PLATFORMS chooses among them",
+}
+# With the values that ask for nothing, and so are accepted.
+REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
+    "--pipeline-parallel-size= -pp=": (("1",), "split the model with --tensor-parallel-size"),
+    "--data-parallel-size= -dp=": (("1",), "run a server for each replica"),
+    "--cpu-offload-gb=": (("0",), "use --quantization, or more devices"),
+    "--enable-lora --lora-modules=": ((), "merge the adapter into the checkpoint"),
+    "--speculative-config= --speculative-model=": ((), "leave it out; the output is the same"),
+    "--kv-transfer-config=": ((), "run prefill and decode on the same server"),
+    "--tokenizer=": ((), "put the tokenizer's files into the model's folder"),
+    "--tokenizer-mode=": (("auto", "hf"), "the model's tokenizer.json is used"),
+    "--hf-overrides= --rope-scaling= --rope-theta=": ((), "edit config.json in a copy of the model's folder"),
+    "--hf-token=": ((), "set HF_TOKEN, which other users of the machine cannot see"),
+    "--task= --runner=": (("auto", "generate"), "this server only generates text"),
+    "--scheduling-policy=": (("fcfs",), "requests are served in order of arrival"),
+    "--max-logprobs=": (("20",), "the limit is 20"),
+    "--chat-template-content-format=": (("auto", "string"), "templates get each content as a string"),
+    "--tool-parser-plugin= --middleware=": ((), "no code is loaded at run time; see --tool-call-parser"),
+    "--ssl-cert-reqs=": ((), "client certificates are required exactly when --ssl-ca-certs is given"),
+    "--uds= --root-path=": ((), "put a proxy in front of --host and --port"),
+    "--config=": ((), "give the file's settings as flags"),
+}
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(ignored=())
+    for table, action in ((IGNORED, _Ignore), (REFUSED, _Refuse)):
+        for flags, verdict in table.items():
+            for flag in flags.split():
+                name, takes_value, _ = flag.partition("=")
+                names = [name] if takes_value else [name, f"--no-{name[2:]}"]
+                hidden: dict[str, Any] = {"dest": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+                parser.add_argument(*names, action=action, nargs=None if takes_value else 0, const=verdict, **hidden)
+
+
+def report_ignored(arguments: argparse.Namespace) -> None:
+    for flag, reason in dict(arguments.ignored).items():
+        logger.warning("%s is ignored: %s.", flag, reason)
+    if getattr(arguments, "quantization", None) == "compressed-tensors":
+        logger.warning("--quantization compressed-tensors is ignored: a checkpoint's format is read from its config.")
+        del arguments.quantization
+
+
+class _Ignore(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: Any = None) -> None:
+        namespace.ignored += ((flag, self.const),)
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: Any = None) -> None:
+        harmless, alternative = self.const
+        if value not in harmless and not flag.startswith("--no-"):
+            other_than = f" with a value other than {' or '.join(harmless)}" if harmless else ""
+            parser.error(f"{flag} is not supported{other_than}; {alternative}")

@@ -1,0 +1,94 @@
+"""Loads the engine and steps it, on a thread of its own. The event loop never waits for it."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from tpu_serve.engine.request import Request
+from tpu_serve.outputs import RequestOutput
+
+if TYPE_CHECKING:
+    from tpu_serve.engine.engine import Engine
+
+
+class Listener(Protocol):
+    """Called on the event loop."""
+
+    def on_ready(self, engine: "Engine") -> None: ...
+    def on_step(self, outputs: list[RequestOutput]) -> None: ...
+    def on_failure(self, error: BaseException) -> None: ...
+
+
+class Load(NamedTuple):
+    running: int = 0  # sequences
+    waiting: int = 0
+    cache_usage: float = 0.0
+    preemptions: int = 0
+
+
+class EngineThread:
+    def __init__(self, make_engine: Callable[[], "Engine"], listener: Listener) -> None:
+        self.busy_since: float | None = None
+        self._make_engine, self._listener, self._loop = make_engine, listener, asyncio.get_running_loop()
+        self._orders: queue.SimpleQueue[tuple[Request, bool] | None] = queue.SimpleQueue()
+        self._engine: Engine | None = None
+        self._sent = self._received = 0  # sequences; each count has one writer
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def add(self, request: Request) -> None:
+        self._sent += len(request.completions)
+        self._orders.put((request, True))
+
+    def abort(self, request: Request) -> None:
+        self._orders.put((request, False))
+
+    def load(self) -> Load:
+        """Read while the engine steps. Each figure is one atomic read, so it is at worst a step out of date."""
+        if not self._engine:
+            return Load()
+        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        waiting = len(scheduler.waiting) + self._sent - self._received
+        return Load(len(scheduler.running), waiting, 1 - len(pool.free) / len(pool.holders), scheduler.preemptions)
+
+    def stop(self, patience: float) -> bool:
+        """Whether it has stopped. One that is loading or hung cannot be interrupted."""
+        self._orders.put(None)
+        self._thread.join(patience)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            self._engine = engine = self._make_engine()
+            engine.warm_up()
+            self._tell(self._listener.on_ready, engine)
+            while self._obey_orders(engine):
+                self.busy_since = time.monotonic()
+                outputs = [request.take_output() for request in engine.step()]
+                self.busy_since = None
+                self._tell(self._listener.on_step, outputs)
+        except BaseException as error:  # noqa: BLE001  (even a panic in a Rust library must not pass unnoticed)
+            self._tell(self._listener.on_failure, error)
+
+    def _obey_orders(self, engine: "Engine") -> bool:
+        """Waits until there is something to step. False means stop."""
+        while engine.idle or not self._orders.empty():
+            if (order := self._orders.get()) is None:
+                return False
+            request, wanted = order
+            if wanted:
+                self._received += len(request.completions)
+                engine.add(request)
+            else:
+                engine.abort(request)
+        return True
+
+    def _tell(self, callback: Callable[[Any], None], argument: Any) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and the process is about to end
+            self._loop.call_soon_threadsafe(callback, argument)

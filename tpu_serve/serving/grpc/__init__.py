@@ -1,0 +1,1 @@
+"""The gRPC services: our own, vLLM's, health and reflection."""

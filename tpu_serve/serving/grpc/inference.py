@@ -1,0 +1,144 @@
+"""`tpuserve.v1.Inference`."""
+
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from grpc.aio import ServicerContext
+
+from tpu_serve.errors import RequestError
+from tpu_serve.outputs import Logprob
+from tpu_serve.serving import limits
+from tpu_serve.serving.call import Call, Chat, Choice, Source, Usage, likeliest
+from tpu_serve.serving.grpc.rpc import given, rpc
+from tpu_serve.serving.service import Service
+from tpu_serve.v1 import inference_pb2 as pb
+from tpu_serve.v1.inference_pb2_grpc import InferenceServicer
+from tpu_serve.validation import reported_as
+
+Generation = pb.GenerateRequest | pb.ChatRequest
+
+TOOL_CHOICES = {pb.TOOL_MODE_AUTO: "auto", pb.TOOL_MODE_NONE: "none", pb.TOOL_MODE_REQUIRED: "required"}
+
+
+class Inference(InferenceServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @rpc
+    async def Generate(self, request: Generation, _: ServicerContext) -> pb.GenerateResponse:
+        with self._service.open() as job:
+            await self._service.start(job, await job.compute(self._call, request))
+            return await job.result(partial(_response, job.usage))
+
+    @rpc
+    async def GenerateStream(self, request: Generation, context: ServicerContext) -> None:
+        with self._service.open() as job:
+            await self._service.start(job, await job.compute(self._call, request))
+            async for response in job.stream(partial(_response, job.usage)):
+                await context.write(response)
+
+    Chat, ChatStream = Generate, GenerateStream
+
+    @rpc
+    async def Tokenize(self, request: pb.TokenizeRequest, _: ServicerContext) -> pb.TokenizeResponse:
+        def respond() -> pb.TokenizeResponse:
+            special = given(request).get("add_special_tokens")
+            _, tokens = self._service.preparer.tokenize(_source(request), special, limits.TOKENIZED)
+            return pb.TokenizeResponse(token_ids=tokens)
+
+        with self._service.open() as job:
+            return await job.compute(respond)
+
+    @rpc
+    async def Detokenize(self, request: pb.DetokenizeRequest, _: ServicerContext) -> pb.DetokenizeResponse:
+        with self._service.open() as job:
+            return pb.DetokenizeResponse(text=await job.compute(self._service.preparer.detokenize, request.token_ids))
+
+    @rpc
+    async def GetModelInfo(self, _: pb.GetModelInfoRequest, __: ServicerContext) -> pb.GetModelInfoResponse:
+        service = self._service
+        service.require_ready()
+        return pb.GetModelInfoResponse(
+            model=service.model,
+            served_model_names=service.names,
+            max_model_len=service.engine.intake.max_model_len,
+            vocab_size=service.engine.intake.vocab_size,
+            eos_token_ids=sorted(service.engine.intake.end_tokens),
+            tool_call_parser=service.config.tool_call_parser,
+            reasoning_parser=service.engine.config.reasoning_parser,
+            server_version=version("tpu-serve"),
+        )
+
+    def _call(self, request: Generation) -> Call:
+        self._service.require_model(request.model)
+        sampling = given(request.sampling)
+        if "structured_outputs" in sampling:
+            sampling["structured_outputs"] = form = given(sampling["structured_outputs"])
+            if "json" in form:
+                form["json"] = limits.parse_object("the JSON schema", form["json"])
+        score_only = sampling.get("max_tokens") == 0 and "prompt_logprobs" in sampling
+        return Call(sources=[_source(request)], sampling=sampling, cache_salt=request.cache_salt, score_only=score_only)
+
+
+def _source(request: Generation | pb.TokenizeRequest) -> Source:
+    match given(request):
+        case {"prompt": text}:
+            return text
+        case {"prompt_token_ids": tokens}:
+            return list(tokens.ids)
+        case {"conversation": conversation}:
+            return _chat(given(conversation))
+    raise RequestError("the request has neither a prompt nor a conversation")
+
+
+def _chat(fields: dict[str, Any]) -> Chat:
+    fields["messages"] = list(map(_message, fields.get("messages", ())))
+    fields["tools"] = [{"function": _with_json(given(tool), "parameters")} for tool in fields.get("tools", ())]
+    mode = fields.pop("tool_mode", pb.TOOL_MODE_REQUIRED if "tool_name" in fields else pb.TOOL_MODE_AUTO)
+    fields["tool_choice"] = TOOL_CHOICES.get(mode, mode)
+    with reported_as(RequestError):
+        return Chat(**_with_json(fields, "chat_template_kwargs"))
+
+
+def _message(message: pb.Message) -> dict[str, Any]:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    return given(message) | {"tool_calls": calls or None}
+
+
+def _with_json(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    return fields | {name: limits.parse_object(name, fields[name])} if name in fields else fields
+
+
+def _response(usage: Usage, choices: list[Choice]) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(choices=map(_choice, choices), usage=vars(usage))
+    request = choices[0].request
+    if choices[0].first and choices[0].index == 0 and request.prompt_logprobs:
+        count = request.params.prompt_logprobs
+        response.prompt_logprobs.extend(map(partial(_position, count), request.prompt, request.prompt_logprobs))
+    return response
+
+
+def _choice(choice: Choice) -> pb.Choice:
+    stop = choice.stop_reason
+    return pb.Choice(
+        index=choice.index,
+        text=choice.text,
+        token_ids=choice.token_ids,
+        logprobs=map(partial(_position, choice.request.params.logprobs), choice.token_ids, choice.logprobs),
+        reasoning=choice.reasoning or None,
+        tool_calls=[pb.ToolCall(id=call.id, name=call.name, arguments=call.arguments) for call in choice.tool_calls],
+        finish_reason=choice.finish_reason and f"FINISH_REASON_{choice.finish_reason.upper()}",
+        stop_string=stop if isinstance(stop, str) else None,
+        stop_token_id=stop if isinstance(stop, int) else None,
+    )
+
+
+def _position(count: int | None, token: int, entries: dict[int, Logprob] | None) -> pb.Position:
+    if entries is None:
+        return pb.Position(token=pb.Logprob(token_id=token))
+    top = [pb.Logprob(token_id=other, **vars(entry)) for other, entry in likeliest(entries, count)]
+    return pb.Position(token=pb.Logprob(token_id=token, **vars(entries[token])), top=top)

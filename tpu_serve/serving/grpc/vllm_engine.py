@@ -1,0 +1,208 @@
+"""vLLM's `vllm.grpc.engine.VllmEngine`, which gateways speak. It returns token ids only."""
+
+import json
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import partial
+from http import HTTPStatus
+from importlib.metadata import version
+from typing import Any
+
+from grpc.aio import ServicerContext
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
+
+from tpu_serve.errors import RequestError
+from tpu_serve.outputs import Logprob
+from tpu_serve.serving import limits
+from tpu_serve.serving.call import Call, Choice, Usage, likeliest, note_ignored
+from tpu_serve.serving.errors import CallError
+from tpu_serve.serving.grpc.rpc import given, rpc
+from tpu_serve.serving.job import Job
+from tpu_serve.serving.service import Service, Status
+
+# Any other field names files, shared memory or other hosts, or is newer than this code.
+HONOURED = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
+# Here zero cannot be told from unset, so the model's defaults never apply. A gateway reads them from GetModelInfo.
+UNSET = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "max_tokens": None}
+
+
+class VllmEngine(VllmEngineServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._request_ids: dict[Job, str] = {}  # clients choose them, so they may repeat, and serve only Abort
+        self._last_request_at = 0.0
+
+    @rpc
+    async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
+        self._last_request_at = time.time()
+        with self._service.open() as job:
+            self._request_ids[job] = request.request_id
+            try:
+                await self._service.start(job, await job.compute(_call, request))
+                write = partial(_responses, job.usage, {}, request.stream)
+                if request.stream:
+                    async for responses in job.stream(write):
+                        await _send(context, responses)
+                else:
+                    await _send(context, await job.result(write))
+            finally:
+                del self._request_ids[job]
+
+    @rpc
+    async def Abort(self, request: pb.AbortRequest, _: ServicerContext) -> pb.AbortResponse:
+        wanted = set(request.request_ids) - {""}
+        for job in [job for job, request_id in self._request_ids.items() if request_id in wanted]:
+            if job.answers:
+                self._service.abort(job)
+            else:
+                self._service.fail(job, CallError(HTTPStatus.CONFLICT, "the request was aborted before it began"))
+        return pb.AbortResponse()
+
+    @rpc
+    async def HealthCheck(self, _: pb.HealthCheckRequest, __: ServicerContext) -> pb.HealthCheckResponse:
+        return pb.HealthCheckResponse(healthy=self._service.status is Status.READY, message=self._service.status)
+
+    @rpc
+    async def GetModelInfo(self, _: pb.GetModelInfoRequest, __: ServicerContext) -> pb.GetModelInfoResponse:
+        self._service.require_ready()
+        intake, config = self._service.engine.intake, self._service.engine.folder.read_json("config.json")
+        return pb.GetModelInfoResponse(
+            model_path=self._service.model,
+            tokenizer_path=self._service.model,
+            served_model_name=self._service.names[0],
+            is_generation=True,
+            max_context_length=intake.max_model_len,
+            max_req_input_len=intake.max_model_len - 1,
+            vocab_size=intake.vocab_size,
+            model_type=config.get("model_type"),
+            architectures=config.get("architectures"),
+            eos_token_ids=sorted(intake.end_tokens),
+            pad_token_id=config.get("pad_token_id"),
+            bos_token_id=config.get("bos_token_id"),
+            default_sampling_params_json=json.dumps(intake.defaults.model_dump(exclude_unset=True)),
+        )
+
+    @rpc
+    async def GetServerInfo(self, _: pb.GetServerInfoRequest, __: ServicerContext) -> pb.GetServerInfoResponse:
+        self._service.require_ready()
+        config, plan = self._service.engine.config, self._service.engine.plan
+        return pb.GetServerInfoResponse(
+            server_type="vllm-grpc",
+            active_requests=len(self._service.jobs),
+            last_receive_timestamp=self._last_request_at,
+            uptime_seconds=time.time() - self._service.started_at,
+            data_parallel_size=1,
+            kv_cache_dtype=config.kv_cache_dtype,
+            block_size=plan.paging.page_size,
+            max_num_seqs=plan.limits.sequences,
+            engine_reasoning_parser=config.reasoning_parser,
+            constrained_decoding_start="after_reasoning" if config.reasoning_parser else "first_token",
+        )
+
+    @rpc
+    async def GetLoads(self, request: pb.GetLoadsRequest, _: ServicerContext) -> pb.GetLoadsResponse:
+        self._service.require_ready()
+        load, plan = self._service.thread.load(), self._service.engine.plan
+        capacity = plan.paging.pages * plan.paging.page_size
+        unstarted = {
+            answer.request for job in self._service.jobs for answer in job.answers if not answer.request.started_at
+        }
+        ours = pb.SchedulerLoad(
+            num_running_reqs=load.running,
+            num_waiting_reqs=load.waiting,
+            num_total_reqs=load.running + load.waiting,
+            num_used_tokens=round(load.cache_usage * capacity),
+            max_total_num_tokens=capacity,
+            token_usage=load.cache_usage,
+            utilization=load.cache_usage,
+            max_running_requests=plan.limits.sequences,
+            num_waiting_uncached_tokens=sum(len(waiting.prompt) for waiting in unstarted),
+        )
+        return pb.GetLoadsResponse(
+            timestamp=datetime.now(UTC).isoformat(),
+            version=version("tpu-serve"),
+            dp_rank_count=1,
+            loads=[] if request.dp_rank else [ours],
+        )
+
+
+async def _send(context: ServicerContext, responses: list[pb.GenerateResponse]) -> None:
+    for response in responses:
+        await context.write(response)
+
+
+def _call(request: pb.GenerateRequest) -> Call:
+    if refused := given(request).keys() - HONOURED:
+        raise RequestError(f"{min(refused)} is not supported: this server takes text or token ids, and no KV transfer")
+    if request.data_parallel_rank:
+        raise RequestError("data_parallel_rank must be 0: this server has one engine")
+    sampling: dict[str, Any] = UNSET | given(request.sampling_params)
+    if "structural_tag" in sampling:
+        raise RequestError("structural_tag is not supported; use json_schema or grammar")
+    if sampling.pop("spaces_between_special_tokens", None):
+        note_ignored("spaces_between_special_tokens", "text is decoded as the tokenizer has it")
+    sampling["skip_special_tokens"] = request.sampling_params.skip_special_tokens
+    if (kind := request.sampling_params.WhichOneof("constraint")) and (value := sampling.pop(kind)) is not False:
+        sampling["structured_outputs"] = _structured_outputs(kind, value)
+    kept, may_think = sampling.pop("truncate_prompt_tokens", None), not sampling.pop("grammar_from_first_token", False)
+    if kept is not None and kept < -1:
+        raise RequestError(f"truncate_prompt_tokens must be -1 or more, but is {kept}")
+    source = list(request.tokenized.input_ids) if request.HasField("tokenized") else request.text
+    return Call(sources=[source], sampling=sampling, truncate_prompt_tokens=kept, may_think=may_think)
+
+
+def _structured_outputs(kind: str, value: Any) -> dict[str, Any]:
+    if kind == "json_schema":
+        return {"json": limits.parse_object(kind, value)}
+    return {kind: list(value.choices) if kind == "choice" else value}
+
+
+def _responses(
+    usage: Usage, so_far: dict[int, Choice], stream: bool, choices: list[Choice]
+) -> list[pb.GenerateResponse]:
+    """A chunk holds and counts what is new. The message that completes a sequence holds all of it."""
+    responses = []
+    for choice in choices:
+        if stream:
+            chunk = pb.GenerateStreamChunk(token_ids=choice.token_ids, **_shared_fields(usage, choice))
+            responses.append(pb.GenerateResponse(chunk=chunk))
+        if (whole := so_far.setdefault(choice.index, choice)) is not choice:
+            whole.extend(choice)
+        if whole.finish_reason:
+            complete = pb.GenerateComplete(
+                output_ids=whole.token_ids,
+                finish_reason=whole.finish_reason,
+                matched_token_id=whole.stop_reason if isinstance(whole.stop_reason, int) else None,
+                matched_stop_str=whole.stop_reason if isinstance(whole.stop_reason, str) else None,
+                **_shared_fields(usage, whole),
+            )
+            responses.append(pb.GenerateResponse(complete=complete))
+    return responses
+
+
+def _shared_fields(usage: Usage, choice: Choice) -> dict[str, Any]:
+    request, tokens = choice.request, choice.token_ids
+    fields: dict[str, Any] = vars(usage) | {"index": choice.index, "completion_tokens": len(tokens)}
+    if choice.logprobs:
+        fields["output_logprobs"] = pb.OutputLogProbs(
+            token_ids=tokens,
+            token_logprobs=[entries[token].logprob for token, entries in zip(tokens, choice.logprobs, strict=True)],
+            top_logprobs=_top(choice.logprobs, request.params.logprobs),
+        )
+    if choice.first and tokens and request.prompt_logprobs:
+        scored = zip(request.prompt, request.prompt_logprobs, strict=True)
+        fields["input_logprobs"] = pb.InputLogProbs(
+            token_ids=request.prompt,
+            token_logprobs=[
+                pb.InputTokenLogProb(value=entries[t].logprob if entries else None) for t, entries in scored
+            ],
+            top_logprobs=_top(request.prompt_logprobs, request.params.prompt_logprobs),
+        )
+    return fields
+
+
+def _top(positions: Sequence[dict[int, Logprob] | None], count: int | None) -> list[pb.TopLogProbs]:
+    rows = (dict(likeliest(entries or {}, count)) for entries in positions if count)
+    return [pb.TopLogProbs(token_ids=list(row), values=[entry.logprob for entry in row.values()]) for row in rows]

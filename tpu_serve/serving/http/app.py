@@ -1,0 +1,199 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
+from importlib.metadata import version
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tpu_serve.serving import auth, limits
+from tpu_serve.serving.errors import CallError, as_call_error
+from tpu_serve.serving.http import requests
+from tpu_serve.serving.http.replies import ChatWriter, CompletionWriter, Writer, error_body, event
+from tpu_serve.serving.job import Job
+from tpu_serve.serving.service import Service
+
+UNGUARDED = ("/health", "/metrics")
+
+Handler = Callable[[Service, Job, bytes], Awaitable[Response]]
+
+
+def make_app(service: Service) -> Starlette:
+    async def health(_: Request) -> Response:
+        service.require_ready()
+        return Response()
+
+    async def metrics(_: Request) -> Response:
+        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(_: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [_model_card(service, name) for name in service.names]})
+
+    async def model(request: Request) -> Response:
+        return JSONResponse(_model_card(service, service.require_model(request.path_params["name"])))
+
+    async def own_version(_: Request) -> Response:
+        return JSONResponse({"version": version("tpu-serve")})
+
+    posts: dict[str, Handler] = {
+        "/v1/chat/completions": partial(_generate, requests.read_chat, ChatWriter),
+        "/v1/completions": partial(_generate, requests.read_completion, CompletionWriter),
+        "/tokenize": _tokenize,
+        "/detokenize": _detokenize,
+    }
+    routes = [
+        *(Route(path, _JobEndpoint(service, handler), methods=["POST"]) for path, handler in posts.items()),
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/version", own_version),
+    ]
+    origins = service.config.allowed_origins
+    middleware = [
+        Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]),
+        Middleware(_Guard, auth.Keys(service.config.api_key)),
+    ]
+    handlers: Any = {CallError: lambda _, error: _refusal(error), HTTPException: _no_such_route}
+    app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+    app.router.redirect_slashes = False
+    return app
+
+
+@dataclass(frozen=True)
+class _Guard:
+    """It stands before the router, so that no route can be left out."""
+
+    app: ASGIApp
+    keys: auth.Keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        admitted = scope["path"] in UNGUARDED or self.keys.admit(Headers(scope=scope).get("authorization", ""))
+        await (self.app if admitted else _refusal(CallError(HTTPStatus.UNAUTHORIZED, auth.REFUSAL)))(
+            scope, receive, send
+        )
+
+
+@dataclass(frozen=True)
+class _JobEndpoint:
+    """Holds a job from before the body is read until the reply is sent, and ends it if the client leaves."""
+
+    service: Service
+    handler: Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.service.open() as job, suppress(ClientDisconnect):
+            body = await self._body(Request(scope, receive))
+            watcher = asyncio.create_task(self._watch(job, receive))
+            try:
+                response = await self._respond(job, body)
+                if isinstance(response, StreamingResponse):
+                    await response.stream_response(send)  # calling it would start a second watcher
+                else:
+                    await response(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _respond(self, job: Job, body: bytes) -> Response:
+        try:
+            return await self.handler(self.service, job, body)
+        except Exception as error:  # noqa: BLE001  (every failure gets OpenAI's shape)
+            return _refusal(as_call_error(error))
+
+    async def _body(self, request: Request) -> bytes:
+        config, body = self.service.config, bytearray()
+        too_large = CallError(
+            HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over the limit of {config.max_request_bytes} bytes"
+        )
+        if int(request.headers.get("content-length", 0)) > config.max_request_bytes:
+            raise too_large
+        try:
+            async with asyncio.timeout(config.client_timeout):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > config.max_request_bytes:
+                        raise too_large
+        except TimeoutError:
+            raise CallError(HTTPStatus.REQUEST_TIMEOUT, f"the body took over {config.client_timeout:g} s") from None
+        return bytes(body)
+
+    async def _watch(self, job: Job, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.service.fail(job, CallError(HTTPStatus.REQUEST_TIMEOUT, "the client has left"))
+
+
+async def _generate(
+    read: Callable[[bytes], requests.Parsed], kind: type[Writer], service: Service, job: Job, body: bytes
+) -> Response:
+    parsed = await job.compute(read, body)
+    writer = kind(parsed, service.require_model(parsed.reply.model), job.usage, service.engine.intake)
+    await service.start(job, parsed.call)
+    if not parsed.reply.stream:
+        return Response(await job.result(writer.whole), media_type="application/json")
+    return StreamingResponse(
+        _events(job, writer), media_type="text/event-stream", headers={"cache-control": "no-cache"}
+    )
+
+
+async def _events(job: Job, writer: Writer) -> AsyncIterator[bytes]:
+    try:
+        async for events in job.stream(writer.events):
+            yield events
+        yield writer.last_events()
+    except Exception as error:  # noqa: BLE001  (the status has been sent, so an event must tell)
+        yield event(error_body(as_call_error(error)))
+
+
+async def _tokenize(service: Service, job: Job, body: bytes) -> Response:
+    def respond() -> Response:
+        asked, intake = requests.read_tokenize(body), service.engine.intake
+        service.require_model(asked.model)
+        _, tokens = service.preparer.tokenize(asked.source, asked.add_special_tokens, limits.TOKENIZED)
+        strings = (
+            list(map(intake.require_tokenizer("text").core.id_to_token, tokens)) if asked.return_token_strs else None
+        )
+        return JSONResponse(
+            {"count": len(tokens), "max_model_len": intake.max_model_len, "tokens": tokens, "token_strs": strings}
+        )
+
+    return await job.compute(respond)
+
+
+async def _detokenize(service: Service, job: Job, body: bytes) -> Response:
+    def respond() -> Response:
+        asked = requests.read_detokenize(body)
+        service.require_model(asked.model)
+        return JSONResponse({"prompt": service.preparer.detokenize(asked.tokens)})
+
+    return await job.compute(respond)
+
+
+def _model_card(service: Service, name: str) -> dict[str, Any]:
+    service.require_ready()
+    card = {"id": name, "object": "model", "created": int(service.started_at), "owned_by": "tpu-serve"}
+    return card | {"root": service.model, "max_model_len": service.engine.intake.max_model_len}
+
+
+def _no_such_route(request: Request, error: HTTPException) -> Response:
+    message = f"there is no route {request.method} {request.scope['path']}"
+    return _refusal(CallError(HTTPStatus(error.status_code), message), dict(error.headers or {}))
+
+
+def _refusal(error: CallError, headers: dict[str, str] | None = None) -> Response:
+    standard = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+    return JSONResponse(error_body(error), error.status, headers or standard.get(error.status))

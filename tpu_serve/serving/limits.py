@@ -1,0 +1,40 @@
+"""What one call may ask for. Each limit lies above real use, and bounds the memory or the time that a call can take."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from tpu_serve.errors import RequestError
+
+NESTING = 64
+COMPLETIONS = 128  # n
+SEQUENCES = 1024  # prompts times n
+MESSAGES = 16384
+TOOLS = 1024
+STOPS = 64
+STOP_CHARACTERS = 1024
+STOP_TOKENS = 1024
+LOGPROBS = 2**23  # over all positions and sequences
+GRAMMAR_CHARACTERS = 2**20
+TOKENIZED = 2**20  # tokens of a text that is counted or truncated, and so need not fit the model
+
+
+def check(what: str, amount: int, limit: int, cure: str = "") -> None:
+    if amount > limit:
+        raise RequestError(f"{what} is {amount}, over the limit of {limit}{cure and '; '}{cure}")
+
+
+def parse_object(what: str, text: str | bytes) -> dict[str, Any]:
+    try:
+        parsed = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"{what} is not valid JSON, or is nested too deeply: {error}") from None
+    if not isinstance(parsed, dict):
+        raise RequestError(f"{what} must be a JSON object")
+    level: list[Any] = [parsed]
+    for _ in range(NESTING):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise RequestError(f"{what} is nested more than {NESTING} levels deep")
+    return parsed

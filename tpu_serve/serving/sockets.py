@@ -1,0 +1,51 @@
+"""Ports and certificates. Their faults show here, in plain words, before either protocol's library meets them."""
+
+import os
+import socket
+import ssl
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from tpu_serve.errors import ConfigError
+from tpu_serve.serving.config import ServerConfig
+
+
+class Tls(NamedTuple):
+    chain: bytes
+    key: bytes
+    authorities: bytes | None  # of clients
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::", backlog=2048)
+    except (OSError, TypeError, ValueError) as error:
+        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno and error.errno > 0 else error
+        raise ConfigError(f"cannot listen on {address(host, port)} ({reason}); change --host or {flag}") from None
+
+
+def read_tls(config: ServerConfig) -> Tls | None:
+    if config.ssl_certfile is None:
+        return None
+    names = (config.ssl_certfile, config.ssl_keyfile or config.ssl_certfile)
+    try:
+        chain, key = (Path(name).read_bytes() for name in names)
+        authorities = None if config.ssl_ca_certs is None else Path(config.ssl_ca_certs).read_bytes()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*names, password=_refuse_password)
+        if authorities is not None:
+            context.load_verify_locations(config.ssl_ca_certs)
+    except ssl.SSLError as error:
+        raise ConfigError(f"the --ssl files are not PEM certificates with their key: {error.strerror}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
+    return Tls(chain, key, authorities)
+
+
+def _refuse_password() -> NoReturn:
+    raise ConfigError("the key in --ssl-keyfile is encrypted, which gRPC cannot use; decrypt it with `openssl pkey`")

@@ -1,0 +1,1 @@
+"""The messages and stubs of `tpuserve.v1`, which scripts/generate-stubs makes from proto/."""
