@@ -19,7 +19,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 
 def lark_of(wanted: StructuredOutputsParams) -> str:
     if wanted.regex is not None:
-        return f"start: /{regex_to_lark(wanted.regex)}/"
+        return f"start: /{regex_to_lark(wanted.regex, use_ascii='dw')}/"  # as in JSON schemas
     if wanted.choice is not None:
         return "start: " + " | ".join(map(_literal, wanted.choice))
     if wanted.grammar is not None:
@@ -69,8 +69,11 @@ class Grammars:
             raise RequestError(f"llguidance cannot read this model's tokenizer: {error}") from None
 
     def matcher(self, wanted: StructuredOutputsParams, thought: Thought) -> LLMatcher:
-        answer = lark_of(wanted)
-        alone = self._compile(answer)  # first, so that an error speaks of the caller's own lines
+        try:
+            answer = lark_of(wanted)
+            alone = self._compile(answer)  # first, so that an error speaks of the caller's own lines
+        except UnicodeEncodeError:
+            raise RequestError("the structured output is not valid Unicode") from None
         return alone if thought is Thought.NONE else self._compile(self._after_thought(answer, thought))
 
     def _after_thought(self, answer: str, thought: Thought) -> str:
@@ -87,10 +90,7 @@ class Grammars:
         if any(token in lark for token in self._tokenizer.added_tokens):
             # llguidance would force the added token for that text, and then refuse it for not being text.
             lark += '\n%llguidance {"no_forcing": true}'
-        try:
-            matcher = LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS)
-        except UnicodeEncodeError:
-            raise RequestError("the structured output is not valid Unicode") from None
+        matcher = LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # shows whether anything can match
         if matcher.is_error():

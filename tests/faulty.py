@@ -1,0 +1,32 @@
+"""`tpu-serve serve`, with an engine that files in $FAULTS control: `loading` and `hold` stall it, `die` kills it."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from tpu_serve.cli.main import parse
+from tpu_serve.cli.serve import serve
+from tpu_serve.engine.engine import Engine
+
+FAULTS = Path(os.environ["FAULTS"])
+
+
+def stall_while(name):
+    while (FAULTS / name).exists():
+        time.sleep(0.01)
+
+
+class FaultyEngine(Engine):
+    def warm_up(self):
+        stall_while("loading")
+        super().warm_up()
+
+    def step(self):
+        stall_while("hold")
+        if (FAULTS / "die").exists():
+            raise RuntimeError("the device is gone")
+        return super().step()
+
+
+sys.exit(serve(parse(sys.argv[1:]), FaultyEngine))

@@ -1,0 +1,122 @@
+"""Structured outputs in the Python API, judged by jsonschema and `re`. A random model obeys only if it is made to."""
+
+import json
+import re
+import shutil
+
+import jsonschema
+import numpy as np
+import pytest
+import tiny
+import transformers
+from tiny import random_prompt
+
+from tpu_serve import RequestError, SamplingParams, StructuredOutputsParams
+
+SCHEMA = dict(
+    type="object",
+    properties=dict(
+        port=dict(type="string", maxLength=4), heights=dict(type="array", maxItems=2, items={"enum": [1, 2]})
+    ),
+    required=["port", "heights"],
+    additionalProperties=False,
+)
+
+
+def outputs(llm, prompt="a", form=None, **params):
+    params = dict(n=8, seed=0, max_tokens=500, structured_outputs=StructuredOutputsParams(**form)) | params
+    return llm.generate(prompt, SamplingParams(**params), use_tqdm=False)[0].outputs
+
+
+@pytest.fixture(scope="module")
+def split(qwen):
+    """Masks are split over the devices, and the pool is so small that sequences are preempted."""
+    return qwen.llm(tensor_parallel_size=2, max_model_len=320, kv_cache_memory_bytes=330_000)
+
+
+@pytest.mark.parametrize("schema", [SCHEMA, json.dumps(SCHEMA)], ids=type)
+def test_json(split, schema):
+    found = outputs(split, form=dict(json=schema))
+    for output in found:
+        jsonschema.validate(json.loads(output.text), SCHEMA)
+    assert len({output.text for output in found}) > 1 and {output.finish_reason for output in found} == {"stop"}
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        (dict(regex=r"\d{2}/[é潮🌊]{30}"), "[0-9]{2}/[é潮🌊]{30}"),
+        (dict(regex="a+"), "a+"),
+        (dict(choice=["ebb", 'a "flow"\n', "🌊", "<|end|>"]), r'ebb|a "flow"\n|🌊|<\|end\|>'),
+        (dict(choice=["<|end|>"]), r"<\|end\|>"),
+        (dict(grammar='start: "(" start ")" | "x"'), r"\(*x\)*"),
+        (dict(grammar='root ::= digit "+" digit\ndigit ::= [0-9]'), r"\d\+\d"),
+    ],
+)
+def test_other_forms(split, form, pattern):
+    for output in outputs(split, form=form):
+        assert re.fullmatch(pattern, output.text) and output.finish_reason == "stop"
+
+
+def test_json_object(llm):
+    closing = llm.get_tokenizer().encode("}")[0]
+    assert [
+        json.loads(output.text) for output in outputs(llm, form=dict(json_object=True), logit_bias={closing: 100})
+    ] == [{}] * 8
+
+
+def test_the_best_allowed_token_wins_and_a_neighbour_is_free(qwen, llm):
+    prompt, digits = random_prompt(6), llm.get_tokenizer().encode("0123456789")
+    greedy = dict(temperature=0, max_tokens=5, logprobs=0, ignore_eos=True)
+    params = [SamplingParams(**greedy, structured_outputs=dict(regex="[0-9]{9}")), SamplingParams(**greedy)]
+    bound, free = (result.outputs[0] for result in llm.generate([{"prompt_token_ids": prompt}] * 2, params))
+    raw = qwen.logprobs(prompt + bound.token_ids)[5:-1, digits]
+    assert (bound.token_ids, bound.finish_reason) == ([digits[i] for i in raw.argmax(axis=1)], "length")
+    np.testing.assert_allclose(bound.cumulative_logprob, raw.max(axis=1).sum(), atol=1e-3)
+    assert free.token_ids == qwen.greedy(prompt, 5)
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        ({}, "exactly one"),
+        (dict(regex="a", json_object=True), "exactly one"),
+        (dict(choice=[]), "empty"),
+        (dict(choice="ab"), "choice"),
+        (dict(json="[1]"), "JSON object"),
+        (dict(json=dict(type="array", uniqueItems=True)), "uniqueItems"),
+        (dict(json={"$ref": "other.json"}), "other.json"),
+        (dict(regex=r"[^\s\S]"), "no text matches"),
+        (dict(regex="\ud800"), "Unicode"),
+        (dict(choice=["\ud800"]), "Unicode"),
+        (dict(grammar="a b"), "GBNF"),
+        (dict(grammar="start: tide"), "tide"),
+    ],
+    ids=ascii,
+)
+def test_a_bad_form_is_refused_by_name(llm, form, named):
+    with pytest.raises(RequestError, match=named):
+        outputs(llm, form=form)
+
+
+@pytest.mark.parametrize("tags_are_tokens", [False, True])
+def test_a_grammar_starts_after_the_thought(qwen, tmp_path, tags_are_tokens):
+    folder = shutil.copytree(qwen.folder, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "</think>"] if tags_are_tokens else [], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    llm = tiny.Tiny(folder, None).llm(reasoning_parser="qwen3", max_num_batched_tokens=1)
+
+    def texts(prompt, liked):
+        bias = dict.fromkeys(tokenizer.encode(liked), 3 if tags_are_tokens else 100)
+        return [output.text for output in outputs(llm, prompt, dict(regex="[0-9]{3}"), logit_bias=bias, max_tokens=100)]
+
+    assert all(re.fullmatch(r"\d{3}", text) for text in texts("<think>\n\n</think>\n\n", "<think>"))
+    if tags_are_tokens:
+        opened = texts("<think>\n", "</think>")
+        assert all(re.fullmatch(r"(?s).*</think>\n{0,2}\d{3}", text) for text in opened if "</think>" in text)
+        assert any(text.find("</think>") > 3 for text in opened)
+        free = texts("<think> is a tag<|end|>", "<think></think>")  # an earlier turn does not count
+        assert {bool(re.match(r"\n?<think>", text)) for text in free if not re.fullmatch(r"\d{3}", text)} == {True}
+    else:
+        assert all(set(text) <= set("xyz") and len(text) == 100 for text in texts("<think>\n", "xyz"))
