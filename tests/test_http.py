@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -183,7 +184,27 @@ def test_metrics_count_what_was_served(server):
 def test_an_ignored_field_is_logged_once(server):
     for _ in range(2):
         complete(server, user=PROMPT, best_of=1, suffix=None)
-    assert server.log.count("The request field user is ignored") == 1
+        chat(server, tools=TOOLS, tool_choice="none", reasoning_effort="low", max_completion_tokens=2.0)
+    for field in ("user", "tools", "reasoning_effort or documents"):
+        assert server.log.count(f"{field} is ignored") == 1
+
+
+def test_offsets_count_characters(server):
+    logprobs = complete(server, prompt="é€x", echo=True, logprobs=0, max_tokens=0).choices[0].logprobs
+    assert logprobs.text_offset == [0, 0, 1, 1, 1, 2]
+
+
+def test_a_foreign_page_cannot_post(server):
+    assert (
+        server.http.post(COMPLETIONS, content=b'{"prompt": "a"}', headers={"origin": "https://a.test"}).status_code
+        == 403
+    )
+
+
+def test_headers_are_limited(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 2**16)
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 @pytest.mark.parametrize("header", [None, "", "Bearer", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", f"Basic {KEY}", KEY])
@@ -199,6 +220,7 @@ def nested(depth):
 
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+AMBIGUOUS = 'start: s "!"\ns: s s | s s s | "a"'  # "!" is token 0
 BAD = [
     (COMPLETIONS, b"{", 400, "JSON"),
     (COMPLETIONS, b"[1]", 400, "object"),
@@ -220,9 +242,13 @@ BAD = [
     (COMPLETIONS, dict(n=129), 400, "limit of 128"),
     (COMPLETIONS, dict(n=100, logprobs=20, max_tokens=8000), 400, "log-probabilities"),
     (COMPLETIONS, dict(logprobs=21), 400, "logprobs"),
-    (COMPLETIONS, dict(stop=["a"] * 65), 400, "stop strings"),
+    (COMPLETIONS, dict(stop=["a"] * 65), 400, "entries in stop"),
     (COMPLETIONS, dict(stop="a" * 1025), 400, "stop string"),
     (COMPLETIONS, dict(stop_token_ids=[1] * 1025), 400, "stop_token_ids"),
+    (COMPLETIONS, b'{"prompt": [%b1]}' % (b"[]," * 2**19), 400, "brackets"),
+    (COMPLETIONS, dict(guided_regex="", min_tokens=2), 400, "min_tokens forbids"),
+    (COMPLETIONS, dict(guided_grammar='start: "a" x\nx: x "b"'), 400, "cannot be enforced"),
+    (COMPLETIONS, dict(guided_grammar=AMBIGUOUS, max_tokens=2000, logit_bias={"0": -100}), 400, "too long to follow"),
     (COMPLETIONS, dict(max_tokens=0), 400, "max_tokens"),
     (COMPLETIONS, dict(stream="yes"), 400, "stream"),
     (COMPLETIONS, dict(stream_options=dict(other=1)), 400, "other"),

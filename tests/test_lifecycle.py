@@ -174,6 +174,16 @@ def test_waiting_calls_end_when_the_engine(qwen, tmp_path, end, flag, status, lo
         assert (server.process.wait(PATIENCE), logged in server.log) == (status, True)
 
 
+def test_a_drain_waits_for_a_large_reply_to_be_read(qwen):
+    with Server(qwen.folder, "--max-num-batched-tokens=1") as server:
+        asked = dict(prompt="a" * 200, n=48, max_tokens=1, prompt_logprobs=20)
+        with server.ready().http.stream("POST", "/v1/completions", json=asked) as reply:
+            server.process.send_signal(signal.SIGTERM)
+            server.logged("Finishing 1 open")
+            assert len(json.loads(reply.read())["choices"][-1]["prompt_logprobs"]) == 200
+        assert server.process.wait(PATIENCE) == 0
+
+
 def test_a_signal_while_loading_exits_cleanly(qwen, tmp_path):
     (tmp_path / "loading").touch()
     with faulty(qwen, tmp_path) as (server, _):
@@ -189,6 +199,10 @@ def test_stalled_clients_lose_their_places_and_nan_fails_alone(long_qwen, tmp_pa
         with socket.create_connection(("127.0.0.1", server.ready().port), PATIENCE) as connection:
             connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
             assert connection.recv(100).startswith(b"HTTP/1.1 408")
+        for sent in (b"", b"GET /hea"):
+            with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
+                connection.sendall(sent)
+                assert connection.recv(100) == b""
         narrow = grpc.insecure_channel(server.target, [("grpc.http2.bdp_probe", 0)])
         request = vllm_request(stream=True, logprobs=20, max_tokens=8000, n=20).SerializeToString()
         unread = narrow.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")(request)

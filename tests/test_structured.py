@@ -112,6 +112,7 @@ def test_a_grammar_starts_after_the_thought(qwen, tmp_path, tags_are_tokens):
         return [output.text for output in outputs(llm, prompt, dict(regex="[0-9]{3}"), logit_bias=bias, max_tokens=100)]
 
     assert all(re.fullmatch(r"\d{3}", text) for text in texts("<think>\n\n</think>\n\n", "<think>"))
+    assert all(re.fullmatch(r"\d{3}", text) for text in texts("No chat", "<think>"))
     if tags_are_tokens:
         opened = texts("<think>\n", "</think>")
         assert all(re.fullmatch(r"(?s).*</think>\n{0,2}\d{3}", text) for text in opened if "</think>" in text)

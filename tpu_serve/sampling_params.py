@@ -31,7 +31,7 @@ class StructuredOutputsParams:
 
     json: str | dict[str, Any] | None = None  # a JSON schema
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     grammar: str | None = None  # Lark or GBNF
     json_object: bool | None = None
 

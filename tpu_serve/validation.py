@@ -12,10 +12,11 @@ from tpu_serve.errors import TpuServeError
 
 
 def _plain_int(value: Any) -> Any:
-    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    return int(value) if whole and not isinstance(value, bool) else value
 
 
-Integer = Annotated[int, Strict(), BeforeValidator(_plain_int)]  # numpy's integers, but not True or "3"
+Integer = Annotated[int, Strict(), BeforeValidator(_plain_int)]  # numpy's integers and 3.0, but not True or "3"
 Count = Annotated[Integer, Field(ge=1)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 

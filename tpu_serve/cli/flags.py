@@ -6,6 +6,7 @@ import re
 import types
 from collections.abc import Collection, Mapping
 from dataclasses import is_dataclass
+from fractions import Fraction
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
@@ -75,9 +76,9 @@ def _bare(annotation: Any) -> Any:
 
 
 def _integer(text: str) -> int:
-    if not (match := re.fullmatch(r"(-?\d{1,30})([kmgKMG]?)", text)):
+    if not (match := re.fullmatch(r"(-?\d{1,30}(?:\.\d{1,9}(?=[kmgKMG]))?)([kmgKMG]?)", text)):
         raise argparse.ArgumentTypeError(f"expected a whole number, such as 4096 or 4K, but got {text!r}")
-    return int(match[1]) * MULTIPLES[match[2]]
+    return int(Fraction(match[1]) * MULTIPLES[match[2]])
 
 
 def _json(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,7 @@ KEY_VARIABLES = ("TPU_SERVE_API_KEY", "VLLM_API_KEY")
 
 def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfig], "Engine"] | None = None) -> int:
     """Serve a model over gRPC and the OpenAI API."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until there is something to drain
     from tpu_serve.serving import lifecycle
 
     show_notes()

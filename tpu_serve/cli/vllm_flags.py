@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 IGNORED = {
     "--swap-space=": "a preempted sequence is recomputed, never swapped out",
     "--max-seq-len-to-capture= --max-cudagraph-capture-size=": "there are no CUDA graphs to capture",
-    "--enforce-eager --compilation-config=": "XLA always compiles the whole step",
+    "--enforce-eager --compilation-config= -O=": "XLA always compiles the whole step",
     "--trust-remote-code": "a model's own code is never run",
     "--distributed-executor-backend= --worker-use-ray": "one process drives all of a host's devices",
     "--disable-custom-all-reduce": "XLA does the collectives",
@@ -22,6 +22,7 @@ IGNORED = {
     "--disable-log-stats --disable-uvicorn-access-log --uvicorn-log-level=": "the log has no such lines; see /metrics",
     "--api-server-count= --disable-frontend-multiprocessing": "the server is one process",
     "--limit-mm-per-prompt= --mm-processor-cache-gb= --disable-mm-preprocessor-cache": "the models read only text",
+    "--model-impl=": "each family has one implementation",
     "--grpc": "gRPC is always served, on --grpc-port",
     "--device=": "JAX finds the devices; JAX_PLATFORMS chooses among them",
 }
@@ -44,6 +45,7 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--tool-parser-plugin= --middleware=": ((), "no code is loaded at run time; see --tool-call-parser"),
     "--ssl-cert-reqs=": ((), "client certificates are required exactly when --ssl-ca-certs is given"),
     "--uds= --root-path=": ((), "put a proxy in front of --host and --port"),
+    "--additional-config=": ((), "each setting has a flag; see --quantization and --tensor-parallel-size"),
     "--config=": ((), "give the file's settings as flags"),
 }
 

@@ -14,7 +14,7 @@ from tpu_serve.config import EngineConfig
 from tpu_serve.engine.intake import Intake
 from tpu_serve.engine.request import Completion, Request
 from tpu_serve.engine.scheduler import Chunk, Scheduler
-from tpu_serve.errors import RequestError
+from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.outputs import Logprob
 from tpu_serve.runner.batch import Work
 from tpu_serve.runner.logprobs import Scores
@@ -103,8 +103,7 @@ class Engine:
         for completion, token, row in zip(drawn, np.asarray(output.tokens).tolist(), token_scores, strict=False):
             top_count = completion.request.params.logprobs
             if token == NO_TOKEN:
-                logger.error("Request %s failed: no token has a finite logit.", completion.request.id)
-                completion.finish("error", "no token has a finite logit; the weights may be damaged")
+                completion.fail(_why_no_token(completion))
             else:
                 completion.append(
                     token, None if top_count is None or not row else self._logprobs(token, row, top_count)
@@ -140,7 +139,14 @@ class Engine:
 
 def _masks(chunks: list[Chunk[Completion]], works: list[Work]) -> dict[int, bytes]:
     drawing = (chunk.sequence for chunk, work in zip(chunks, works, strict=True) if work.draw)
-    return {completion.slot or 0: completion.matcher.compute_bitmask() for completion in drawing if completion.matcher}
+    return {completion.slot or 0: completion.guide.mask() for completion in drawing if completion.guide}
+
+
+def _why_no_token(completion: Completion) -> TpuServeError:
+    if completion.guide and completion.generated < completion.request.params.min_tokens:
+        return RequestError("min_tokens forbids the only tokens that the structured output allows")
+    logger.error("Request %s failed: no token has a finite logit.", completion.request.id)
+    return TpuServeError("no token has a finite logit; the weights may be damaged")
 
 
 def _rows(scores: Scores) -> Iterator[Scores]:

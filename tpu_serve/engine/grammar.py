@@ -1,9 +1,10 @@
 """Structured outputs. Each kind becomes a Lark grammar, which llguidance turns into a mask for every next token."""
 
 import json
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
@@ -13,7 +14,11 @@ from tpu_serve.engine.tokenizer import Tokenizer
 from tpu_serve.errors import RequestError
 from tpu_serve.sampling_params import StructuredOutputsParams
 
+T = TypeVar("T")
+
 JSON_WHITESPACE = r"[ \n\t]{1,40}"  # without a bound, a small model can indent until max_tokens
+# A guide works on the engine's thread, so this is all that it can cost the other requests. Usual is 0.1 ms a token.
+SECONDS_AT_FIRST, SECONDS_A_TOKEN = 0.5, 0.005
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -50,6 +55,33 @@ def tag_rule(tag: str, tokenizer: Tokenizer) -> str:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+class Guide:
+    """Follows one output through its grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher, self._seconds_left = matcher.deep_copy(), SECONDS_AT_FIRST
+
+    def mask(self) -> bytes:
+        return self._timed(self._matcher.compute_bitmask)
+
+    def accept(self, token: int) -> bool:
+        """Whether the output is now complete. RequestError means that it never can be."""
+        if not self._timed(lambda: self._matcher.consume_token(token)):
+            raise _unenforceable(self._matcher.get_error())
+        if self._matcher.is_stopped() and not self._matcher.is_accepting():
+            raise _unenforceable("it leads to a dead end")
+        if self._seconds_left < 0:
+            raise _unenforceable("it takes too long to follow; make it less ambiguous")
+        self._seconds_left = min(self._seconds_left + SECONDS_A_TOKEN, SECONDS_AT_FIRST)
+        return self._matcher.is_stopped()
+
+    def _timed(self, work: Callable[[], T]) -> T:
+        began = time.thread_time()
+        result = work()
+        self._seconds_left -= time.thread_time() - began
+        return result
 
 
 class Grammars:
@@ -94,10 +126,10 @@ class Grammars:
         if not matcher.is_error():
             matcher.compute_bitmask()  # shows whether anything can match
         if matcher.is_error():
-            raise RequestError(f"the structured output cannot be enforced: {describe_error(matcher)}")
+            raise _unenforceable(matcher.get_error())
         return matcher
 
 
-def describe_error(matcher: LLMatcher) -> str:
-    message = matcher.get_error().replace("NoExtensionBias", "no text matches it").removesuffix("<non-verbose/>")
-    return " ".join(message.split())[:300]
+def _unenforceable(reason: str) -> RequestError:
+    reason = reason.replace("NoExtensionBias", "no text matches it").removesuffix("<non-verbose/>")
+    return RequestError(f"the structured output cannot be enforced: {' '.join(reason.split())[:300]}")

@@ -45,9 +45,17 @@ class Intake:
         return self.tokenizer
 
     def request(
-        self, prompt: Prompt, params: SamplingParams | None, *, tags: Collection[str] = (), may_think: bool = True
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        *,
+        tags: Collection[str] = (),
+        may_think: bool | None = None,
     ) -> Request:
-        """`tags` stay in the text even if they are special tokens, for a parser to find."""
+        """`tags` stay in the text even if they are special tokens, for a parser to find.
+
+        Unless `may_think` says, a thought may come first if the prompt opens one or is a rendered chat.
+        """
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling parameters must be a SamplingParams, not a {type(params).__name__}")
         params = SamplingParams(**dict(params or self.defaults))  # a copy, which the caller's later edits cannot reach
@@ -70,8 +78,9 @@ class Intake:
         self.check_tokens("logit_bias", params.logit_bias or ())
 
         thought, matcher, hidden = Thought.NONE, None, frozenset[int]()
-        if self.tokenizer and self._reasoning_parser and may_think:
-            thought, tags = thought_after(tokens, self.tokenizer, self._reasoning_parser), [*tags, *THOUGHT_TAGS]
+        if self.tokenizer and self._reasoning_parser and may_think is not False:
+            thought = thought_after(tokens, self.tokenizer, self._reasoning_parser, is_chat=bool(may_think))
+            tags = [*tags, *THOUGHT_TAGS]
         if self.grammars and params.structured_outputs:
             matcher = self.grammars.matcher(params.structured_outputs, thought)
         if self.tokenizer and params.skip_special_tokens:

@@ -7,10 +7,11 @@ from typing import Literal
 from llguidance import LLMatcher
 
 from tpu_serve.engine.detokenizer import Detokenizer
-from tpu_serve.engine.grammar import describe_error
+from tpu_serve.engine.grammar import Guide
 from tpu_serve.engine.reasoning import Thought
 from tpu_serve.engine.scheduler import Sequence
 from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.outputs import CompletionOutput, Logprob, RequestOutput
 from tpu_serve.sampling_params import SamplingParams
 
@@ -30,6 +31,7 @@ class Request:
     thought: Thought
     cache_salt: bytes
     started_at: float | None = None  # when it was first scheduled
+    error: TpuServeError | None = None  # why a completion failed
 
     def __post_init__(self) -> None:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -57,7 +59,7 @@ class Completion(Sequence):
     def __init__(self, request: Request, index: int) -> None:
         super().__init__(list(request.prompt), request.cache_salt)
         self.request, self.seed = request, request.seed + index
-        self.matcher = request.matcher and request.matcher.deep_copy()
+        self.guide = request.matcher and Guide(request.matcher)
         self._detokenizer = request.tokenizer and Detokenizer(
             request.tokenizer.core, request.prompt, request.params, request.hidden_tokens
         )
@@ -99,14 +101,21 @@ class Completion(Sequence):
         is_stop = is_end or token in params.stop_token_ids
         if self._detokenizer and (params.include_stop_str_in_output or not is_stop):
             news.text += self._detokenizer.push(token, self.generated > params.min_tokens)
-        if self.matcher and not self.matcher.consume_token(token):
-            self.finish("error", f"the structured output cannot be enforced: {describe_error(self.matcher)}")
-        elif is_stop:
+        try:
+            is_complete = self.guide and self.guide.accept(token)
+        except RequestError as error:
+            self.fail(error)
+            return
+        if is_stop:
             self.finish("stop", None if is_end else token)
-        elif self.matcher and self.matcher.is_stopped():
+        elif is_complete:
             self.finish("stop")
         elif self.generated == request.max_tokens or (self._detokenizer and self._detokenizer.stopped_by):
             self.finish("length")
+
+    def fail(self, error: TpuServeError) -> None:
+        self.request.error = error
+        self.finish("error", str(error))
 
     def finish(self, reason: Literal["stop", "length", "error"], stop_reason: int | str | None = None) -> None:
         """A stop string in the text overrules the reason that is given."""

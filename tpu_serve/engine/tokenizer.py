@@ -53,6 +53,13 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.core.decode(tokens, skip_special_tokens=False)
 
+    def template(self, given: str | None, tools: Sequence[Any] | None) -> str:
+        """A model may have one template for tools, and another for none."""
+        try:
+            return self.pretrained.get_chat_template(given or None, tools or None)
+        except ValueError:
+            raise RequestError("the model has no chat template; give one, or send a plain prompt") from None
+
     def render_chat(
         self,
         messages: Conversation,
@@ -67,8 +74,7 @@ class Tokenizer:
 
         if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
             raise RequestError("a conversation must be a list of one or more messages")
-        if not (chat_template or self.pretrained.chat_template):
-            raise RequestError("the model has no chat template; pass chat_template, or send a plain prompt")
+        template = self.template(chat_template, tools)
         if add_generation_prompt and continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
         # The template's variables share one call with the library's own arguments. `documents` is both.
@@ -76,7 +82,6 @@ class Tokenizer:
         if taken := reserved & (variables or {}).keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}")
         try:
-            template = self.pretrained.get_chat_template(chat_template, tools)
             rendered, _ = render_jinja_template(
                 conversations=[[_for_template(message, template) for message in messages]],
                 tools=tools,
@@ -110,7 +115,7 @@ def _for_template(message: Any, template: str) -> dict[str, Any]:
         raise RequestError("each message must be a dict with a role and a content")
     fields = {name: value for name, value in message.items() if value is not None}
     fields["role"] = _role(message["role"], template)
-    fields["content"] = text_of(fields.get("content", "" if message["role"] == "assistant" else None))
+    fields["content"] = text_of(fields.get("content", "" if message["role"] in ("assistant", "tool") else None))
     if "reasoning" in fields:
         fields.setdefault("reasoning_content", fields["reasoning"])
     if "tool_calls" in fields:

@@ -31,8 +31,8 @@ class Tool(Strict, extra="allow"):
 
 
 class Chat(Strict):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=limits.MESSAGES)]
-    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS)] = []
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
+    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
     tool_choice: Literal["none", "auto", "required"] = "auto"
     tool_name: str | None = None  # the one tool that must be called
     parallel_tool_calls: bool = True
@@ -51,7 +51,7 @@ class Call(Strict):
     add_special_tokens: bool | None = None  # unset: to text, but not to a chat, whose template has them
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None  # keep the last ones; -1 is as many as fit
     cache_salt: str | None = None
-    may_think: bool = True  # false starts a grammar at the first token, whatever the reasoning parser
+    grammar_from_first_token: bool = False  # whatever the reasoning parser
     score_only: bool = False  # the prompt's log-probabilities, and no output
 
 

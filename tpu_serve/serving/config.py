@@ -46,7 +46,7 @@ class ServerConfig(BaseModel):
     max_request_bytes: Annotated[Count, Field(lt=2**31)] = 16 * 2**20
     """The largest HTTP body or gRPC message."""
     client_timeout: Seconds = 120.0
-    """A call ends when its client has neither sent nor read for this many seconds."""
+    """The seconds that a client may take to send headers, or a body, or go without reading."""
     step_timeout: Seconds = 300.0
     """The engine counts as hung when a step takes this many seconds."""
     shutdown_timeout: Annotated[Real, Field(ge=0)] = 90.0

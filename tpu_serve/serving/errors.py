@@ -21,5 +21,7 @@ def as_call_error(error: Exception) -> CallError:
         return error
     if isinstance(error, RequestError):
         return CallError(HTTPStatus.BAD_REQUEST, str(error))
+    if isinstance(error, TpuServeError):
+        return CallError(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
     logger.error("A call failed on a bug of ours.", exc_info=error)
     return CallError(HTTPStatus.INTERNAL_SERVER_ERROR, "the server failed on a bug of its own; its log has the details")

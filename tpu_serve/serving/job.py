@@ -47,6 +47,10 @@ class Job:
             await self._until(lambda: bool(self._news))
             yield await self._write(write)
 
+    def note_progress(self) -> None:
+        """The client has taken a part of the reply."""
+        self.with_client_since = time.monotonic()
+
     def put(self, choice: Choice) -> None:
         self._finished += choice.finish_reason is not None
         if (earlier := self._news.setdefault(choice.index, choice)) is not choice:

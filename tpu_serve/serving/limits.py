@@ -6,7 +6,9 @@ from pydantic_core import from_json
 
 from tpu_serve.errors import RequestError
 
+HEADER_BYTES = 2**16
 NESTING = 64
+COMMAS, BRACKETS = 2**21, 2**19  # they bound the values and the containers in JSON before it is parsed
 COMPLETIONS = 128  # n
 SEQUENCES = 1024  # prompts times n
 MESSAGES = 16384
@@ -14,6 +16,7 @@ TOOLS = 1024
 STOPS = 64
 STOP_CHARACTERS = 1024
 STOP_TOKENS = 1024
+BIASES = 2**16
 LOGPROBS = 2**23  # over all positions and sequences
 GRAMMAR_CHARACTERS = 2**20
 TOKENIZED = 2**20  # tokens of a text that is counted or truncated, and so need not fit the model
@@ -25,6 +28,9 @@ def check(what: str, amount: int, limit: int, cure: str = "") -> None:
 
 
 def parse_object(what: str, text: str | bytes) -> dict[str, Any]:
+    text = text.encode() if isinstance(text, str) else text
+    check(f"the number of commas in {what}", text.count(b","), COMMAS)
+    check(f"the number of opening brackets in {what}", text.count(b"[") + text.count(b"{"), BRACKETS)
     try:
         parsed = from_json(text, allow_inf_nan=False)
     except ValueError as error:

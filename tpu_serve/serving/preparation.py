@@ -8,7 +8,7 @@ from tpu_serve.errors import RequestError
 from tpu_serve.sampling_params import SamplingParams
 from tpu_serve.serving import limits
 from tpu_serve.serving.answer import Answer
-from tpu_serve.serving.call import Call, Chat, Source
+from tpu_serve.serving.call import Call, Chat, Source, note_ignored
 from tpu_serve.serving.config import ServerConfig
 from tpu_serve.serving.thoughts import ThoughtParser
 from tpu_serve.serving.tool_calls import ToolCallParser
@@ -22,15 +22,20 @@ class Preparer:
 
     def params(self, call: Call) -> SamplingParams:
         """Checks all that can be checked before anything is allocated."""
+        for name, limit in (
+            ("stop", limits.STOPS),
+            ("stop_token_ids", limits.STOP_TOKENS),
+            ("logit_bias", limits.BIASES),
+        ):
+            if isinstance(given := call.sampling.get(name), list | dict):
+                limits.check(f"the number of entries in {name}", len(given), limit)
         defaults = {"max_tokens": call.default_max_tokens} | self._intake.defaults.model_dump(exclude_unset=True)
         params = SamplingParams(**defaults | call.sampling | ({"max_tokens": 1} if call.score_only else {}))
         if not call.sources:
             raise RequestError("there is no prompt")
         limits.check("n", params.n, limits.COMPLETIONS)
         limits.check("the number of prompts times n", len(call.sources) * params.n, limits.SEQUENCES)
-        limits.check("the number of stop strings", len(params.stop), limits.STOPS)
         limits.check("the length of a stop string", max(map(len, params.stop), default=0), limits.STOP_CHARACTERS)
-        limits.check("the number of stop_token_ids", len(params.stop_token_ids), limits.STOP_TOKENS)
         return params
 
     def answers(self, call: Call, params: SamplingParams) -> list[Answer]:
@@ -53,6 +58,7 @@ class Preparer:
         if add_special_tokens is None:
             add_special_tokens = isinstance(source, str)
         if isinstance(source, Chat):
+            _note_unread(source, tokenizer.template(self._config.chat_template, source.tools))
             source = tokenizer.render_chat(
                 source.messages,
                 chat_template=self._config.chat_template,
@@ -80,7 +86,8 @@ class Preparer:
 
         text, tokens = self._prompt(source, call, params)
         prompt = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": call.cache_salt}
-        request = self._intake.request(prompt, params, tags=TAGS if with_tools else (), may_think=call.may_think)
+        may_think = True if chat else False if call.grammar_from_first_token else None
+        request = self._intake.request(prompt, params, tags=TAGS if with_tools else (), may_think=may_think)
         answers = [Answer(first_index + i, request, score_only=call.score_only) for i in range(params.n)]
         for answer in answers if chat else ():
             answer.thoughts = ThoughtParser(request.thought)
@@ -96,6 +103,13 @@ class Preparer:
         if kept == -1:
             kept = max(context - (params.max_tokens or 1), 1)
         return (text, tokens) if kept is None or len(tokens) <= kept else (None, tokens[len(tokens) - kept :])
+
+
+def _note_unread(chat: Chat, template: str) -> None:
+    if chat.tools and "tools" not in template:
+        note_ignored("tools", "the chat template does not show them to the model")
+    if any(name not in template for name in chat.chat_template_kwargs):
+        note_ignored("chat_template_kwargs, reasoning_effort or documents", "the chat template has no such variable")
 
 
 def _most_logprobs(request: Request) -> int:

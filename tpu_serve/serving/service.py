@@ -154,8 +154,8 @@ class Service:
             if news.finish_reason:
                 self.metrics.ended[news.finish_reason].inc()
                 self.metrics.e2e_request_latency.observe(now - job.arrived_at)
-            if news.finish_reason == "error":
-                raise CallError(HTTPStatus.INTERNAL_SERVER_ERROR, str(news.stop_reason))
+            if news.finish_reason == "error" and answer.request.error:
+                raise answer.request.error
         if output.finished:
             del self._in_engine[output.request_id]
 

@@ -1,8 +1,10 @@
 """Ports and certificates. Their faults show here, in plain words, before either protocol's library meets them."""
 
 import os
+import resource
 import socket
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -27,6 +29,13 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     except (OSError, TypeError, ValueError) as error:
         reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno and error.errno > 0 else error
         raise ConfigError(f"cannot listen on {address(host, port)} ({reason}); change --host or {flag}") from None
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1024 files is less than the queue holds."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def read_tls(config: ServerConfig) -> Tls | None:

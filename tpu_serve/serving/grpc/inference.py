@@ -1,5 +1,6 @@
 """`tpuserve.v1.Inference`."""
 
+from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -26,10 +27,12 @@ class Inference(InferenceServicer):
         self._service = service
 
     @rpc
-    async def Generate(self, request: Generation, _: ServicerContext) -> pb.GenerateResponse:
-        with self._service.open() as job:
-            await self._service.start(job, await job.compute(self._call, request))
-            return await job.result(partial(_response, job.usage))
+    async def Generate(self, request: Generation, context: ServicerContext) -> pb.GenerateResponse:
+        until_sent = ExitStack()  # the reply leaves after this method has returned
+        job = until_sent.enter_context(self._service.open())
+        context.add_done_callback(lambda _: until_sent.close())
+        await self._service.start(job, await job.compute(self._call, request))
+        return await job.result(partial(_response, job.usage))
 
     @rpc
     async def GenerateStream(self, request: Generation, context: ServicerContext) -> None:

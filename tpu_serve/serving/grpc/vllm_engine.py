@@ -146,11 +146,11 @@ def _call(request: pb.GenerateRequest) -> Call:
     sampling["skip_special_tokens"] = request.sampling_params.skip_special_tokens
     if (kind := request.sampling_params.WhichOneof("constraint")) and (value := sampling.pop(kind)) is not False:
         sampling["structured_outputs"] = _structured_outputs(kind, value)
-    kept, may_think = sampling.pop("truncate_prompt_tokens", None), not sampling.pop("grammar_from_first_token", False)
+    kept, at_once = sampling.pop("truncate_prompt_tokens", None), sampling.pop("grammar_from_first_token", False)
     if kept is not None and kept < -1:
         raise RequestError(f"truncate_prompt_tokens must be -1 or more, but is {kept}")
     source = list(request.tokenized.input_ids) if request.HasField("tokenized") else request.text
-    return Call(sources=[source], sampling=sampling, truncate_prompt_tokens=kept, may_think=may_think)
+    return Call(sources=[source], sampling=sampling, truncate_prompt_tokens=kept, grammar_from_first_token=at_once)
 
 
 def _structured_outputs(kind: str, value: Any) -> dict[str, Any]:

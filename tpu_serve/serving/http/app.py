@@ -28,6 +28,7 @@ from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service
 
 UNGUARDED = ("/health", "/metrics")
+PART_BYTES = 2**16
 
 Handler = Callable[[Service, Job, bytes], Awaitable[Response]]
 
@@ -66,7 +67,7 @@ def make_app(service: Service) -> Starlette:
     origins = service.config.allowed_origins
     middleware = [
         Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]),
-        Middleware(_Guard, auth.Keys(service.config.api_key)),
+        Middleware(_Guard, auth.Keys(service.config.api_key), origins),
     ]
     handlers: Any = {CallError: lambda _, error: _refusal(error), HTTPException: _no_such_route}
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
@@ -80,12 +81,20 @@ class _Guard:
 
     app: ASGIApp
     keys: auth.Keys
+    origins: list[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        admitted = scope["path"] in UNGUARDED or self.keys.admit(Headers(scope=scope).get("authorization", ""))
-        await (self.app if admitted else _refusal(CallError(HTTPStatus.UNAUTHORIZED, auth.REFUSAL)))(
-            scope, receive, send
-        )
+        error = None if scope["path"] in UNGUARDED else self._objection(scope["method"], Headers(scope=scope))
+        await (_refusal(error) if error else self.app)(scope, receive, send)
+
+    def _objection(self, method: str, headers: Headers) -> CallError | None:
+        if not self.keys.admit(headers.get("authorization", "")):
+            return CallError(HTTPStatus.UNAUTHORIZED, auth.REFUSAL)
+        # A browser asks before it lets a page post JSON, but not before it posts text.
+        is_foreign = "origin" in headers and not {"*", headers["origin"]} & set(self.origins)
+        if method == "POST" and is_foreign and not headers.get("content-type", "").startswith("application/json"):
+            return CallError(HTTPStatus.FORBIDDEN, "this page's origin is not among --allowed-origins")
+        return None
 
 
 @dataclass(frozen=True)
@@ -100,11 +109,7 @@ class _JobEndpoint:
             body = await self._body(Request(scope, receive))
             watcher = asyncio.create_task(self._watch(job, receive))
             try:
-                response = await self._respond(job, body)
-                if isinstance(response, StreamingResponse):
-                    await response.stream_response(send)  # calling it would start a second watcher
-                else:
-                    await response(scope, receive, send)
+                await _send(await self._respond(job, body), job, send)
             finally:
                 watcher.cancel()
 
@@ -135,6 +140,23 @@ class _JobEndpoint:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.service.fail(job, CallError(HTTPStatus.REQUEST_TIMEOUT, "the client has left"))
+
+
+async def _send(response: Response, job: Job, send: Send) -> None:
+    """In parts, since the transport would buffer a whole reply, unseen by the queue's limit and by a drain."""
+
+    async def send_body(body: bytes | memoryview) -> None:
+        for start in range(0, len(body), PART_BYTES):
+            await send({"type": "http.response.body", "body": body[start : start + PART_BYTES], "more_body": True})
+            job.note_progress()
+
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    if isinstance(response, StreamingResponse):
+        async for events in response.body_iterator:
+            await send_body(events.encode() if isinstance(events, str) else events)
+    else:
+        await send_body(response.body)
+    await send({"type": "http.response.body"})
 
 
 async def _generate(

@@ -18,9 +18,28 @@ from tpu_serve.serving.http.requests import Parsed
 
 Json = dict[str, Any]
 
+CONTINUATIONS = range(0x80, 0xC0)  # the bytes of UTF-8 that begin no character
+TO_POSITIONS = 5  # levels: the reply, its choices, a choice, its log-probabilities, their list
+
 
 def event(content: Json) -> bytes:
-    return b"data: " + to_json(content, inf_nan_mode="null") + b"\n\n"
+    return b"data: " + _encode(content) + b"\n\n"
+
+
+def _encode(envelope: Json) -> bytes:
+    heavy = any(choice["logprobs"] or choice.get("prompt_logprobs") for choice in envelope.get("choices", ()))
+    return _in_slices(envelope, TO_POSITIONS if heavy else 0)
+
+
+def _in_slices(value: Any, depth: int) -> bytes:
+    """The encoder holds the interpreter's lock, and would hold it for seconds over a long list of positions."""
+    if depth and isinstance(value, dict):
+        return b"{%b}" % b",".join(b"%b:%b" % (to_json(str(k)), _in_slices(v, depth - 1)) for k, v in value.items())
+    if depth == TO_POSITIONS - 1 and isinstance(value, list):
+        return b"[%b]" % b",".join(_in_slices(choice, depth - 1) for choice in value)
+    if depth and isinstance(value, list):
+        return b"[%b]" % b",".join(_in_slices(value[i : i + 128], 0)[1:-1] for i in range(0, len(value), 128))
+    return to_json(value, inf_nan_mode="null")
 
 
 def error_body(error: CallError) -> Json:
@@ -43,7 +62,7 @@ class Writer(ABC):
         }
 
     def whole(self, choices: list[Choice]) -> bytes:
-        return to_json(self._envelope(choices, with_usage=True), inf_nan_mode="null")
+        return _encode(self._envelope(choices, with_usage=True))
 
     def events(self, choices: list[Choice]) -> bytes:
         continuous = self.parsed.stream_options.continuous_usage_stats
@@ -60,6 +79,11 @@ class Writer(ABC):
         if self.reply.return_tokens_as_token_ids or not self.intake.tokenizer:
             return f"token_id:{token}"
         return entry.decoded_token or "" if entry else self.intake.tokenizer.decode([token])
+
+    def token_bytes(self, token: int, entry: Logprob | None) -> bytes:
+        """The token's own, so that those of a character that spans tokens can be joined."""
+        known = entry is None or entry.decoded_token
+        return self.intake.grammars.vocabulary.decode_bytes([token]) if self.intake.grammars and known else b""
 
     def _envelope(self, choices: list[Choice], with_usage: bool) -> Json:
         envelope: Json = {**self._head, "choices": [self._choice(choice) for choice in choices]}
@@ -105,10 +129,12 @@ class CompletionWriter(Writer):
             own, top = position[token] if position else None, dict[str, float]()
             for other, entry in likeliest(position or {}, None):
                 top.setdefault(self.token(other, entry), entry.logprob)  # parts of characters all read alike
-            row = (self.token(token, own), own and own.logprob, top or None, self._offsets[index])
+            spelled = self.token_bytes(token, own)
+            within = bool(spelled) and spelled[0] in CONTINUATIONS
+            row = (self.token(token, own), own and own.logprob, top or None, max(self._offsets[index] - within, 0))
             for column, value in zip(columns.values(), row, strict=True):
                 column.append(value)
-            self._offsets[index] += len(row[0])
+            self._offsets[index] += sum(byte not in CONTINUATIONS for byte in spelled)
         return columns
 
 
@@ -131,7 +157,7 @@ class ChatWriter(Writer):
         return {"delta" if self.reply.stream else "message": message, "logprobs": self._logprobs(choice)}
 
     def _echoed(self) -> str:
-        """As in vLLM: the last message, if the answer continues it."""
+        """As in vLLM: the last message, if it is the assistant's."""
         last = self.parsed.call.sources[0].messages[-1]
         return text_of(last.get("content") or "") if last["role"] == "assistant" else ""
 
@@ -147,10 +173,5 @@ class ChatWriter(Writer):
         }
 
     def _entry(self, token: int, entry: Logprob) -> Json:
-        # The bytes are the token's own, so those of a character that spans tokens can be joined.
-        own = (
-            self.intake.grammars.vocabulary.decode_bytes([token])
-            if self.intake.grammars and entry.decoded_token
-            else b""
-        )
-        return {"token": self.token(token, entry), "logprob": entry.logprob, "bytes": list(own)}
+        own = list(self.token_bytes(token, entry))
+        return {"token": self.token(token, entry), "logprob": entry.logprob, "bytes": own}

@@ -1,15 +1,60 @@
 """The routes on uvicorn."""
 
+import asyncio
 import socket
 import ssl
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tpu_serve.serving import limits
 from tpu_serve.serving.http.app import make_app
 from tpu_serve.serving.service import Service
 
 IDLE_CONNECTION_SECONDS = 75  # longer than clients keep theirs, so that none sends into one that is closing
+
+
+class _Connection(HttpToolsProtocol):
+    """Bounds the time and the bytes that a request's headers take, which uvicorn leaves open."""
+
+    def __init__(self, patience: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._patience = patience
+        self._header_bytes: int | None = 0  # None within a body
+        self._timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(self._patience, transport.close)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(error)
+
+    def data_received(self, data: bytes) -> None:
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+            self._timer = self._timer or self.loop.call_later(self._patience, self.transport.close)
+        super().data_received(data)
+        if (self._header_bytes or 0) > limits.HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over the limit of {limits.HEADER_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
 
 
 class HttpServer(uvicorn.Server):
@@ -19,6 +64,7 @@ class HttpServer(uvicorn.Server):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
         config = uvicorn.Config(
             make_app(service),
+            http=cast(Any, partial(_Connection, settings.client_timeout)),
             lifespan="off",
             ws="none",
             log_config=None,
