@@ -15,6 +15,7 @@ os.environ.update(
 import pytest
 import servers
 import tiny
+from formats import Compressed
 from jax.experimental.pallas import tpu as pltpu
 
 from tpu_serve.ops.backend import choose_backend
@@ -27,7 +28,7 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def qwen_fp8(tmp_path_factory):
-    return tiny.write(tmp_path_factory.mktemp("qwen_fp8"), numbers=("float", "channel"))
+    return tiny.write(tmp_path_factory.mktemp("qwen_fp8"), stored=Compressed("float", "channel"))
 
 
 @pytest.fixture(scope="session")

@@ -29,34 +29,46 @@ ARITHMETIC = [
 ]
 
 
-def random_weights(rng, dtype, shape):
-    if dtype == "int8":
-        values = rng.integers(-128, 128, shape).astype(np.int8)
+def random_weights(rng, dtype, shape, blocks, asymmetric):
+    limit, by_block = 8 if dtype == "int4" else 128, (*shape[:3], blocks)
+    if dtype.startswith("int"):
+        values = rng.integers(-limit, limit, shape).astype(dtype)
     elif dtype == "float8_e4m3fn":  # every code but the two NaNs, subnormals and the negative zero included
         values = rng.choice(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), shape).astype(np.uint8).view(dtype)
     else:
-        return (rng.normal(size=shape) / 16).astype(dtype), None
-    return values, rng.uniform(1e-4, 1e-3, (*shape[:2], 1, shape[2])).astype(np.float32)
+        values = (rng.normal(size=shape) / 16).astype(dtype)
+    scales = rng.uniform(1e-4, 1e-3, by_block).astype(np.float32) if blocks > 1 or values.itemsize == 1 else None
+    return values, scales, rng.integers(-limit, limit, by_block).astype(np.float32) if asymmetric else None
 
 
-def on_device(values, scales, backend, quantize_activations):
+def on_device(values, scales, zeros, backend, quantize_activations):
     scheme = backend.scheme(values.dtype.name, quantize_activations)
     if scheme.dtype == "float8_e4m3b11fnuz":
         values, scales = (values.astype(np.float32) / 16).astype(scheme.dtype), scales * 16
-    values = values if scheme.outputs_first else values.swapaxes(2, 3)
-    values = np.ascontiguousarray(values).view(backend.buffer_dtype(scheme.dtype))
-    return Weight(jnp.asarray(values), None if scales is None else jnp.asarray(scales), scheme, jnp.int32(LAYER))
+    if scheme.dtype == "int4":
+        nibbles = (values.astype(np.int64) % 16).reshape(*values.shape[:3], -1, 8)
+        values = (nibbles @ 16 ** np.arange(8)).astype(np.uint32)
+    arrays = (values.view(backend.buffer_dtype(scheme.dtype)), scales, zeros)
+    if not scheme.outputs_first:
+        arrays = (
+            arrays[0].swapaxes(2, 3),
+            *jax.tree.map(lambda array: array.swapaxes(2, 3)[:, :, :, None], arrays[1:]),
+        )
+    return Weight(*jax.tree.map(jnp.asarray, arrays), scheme, jnp.int32(LAYER))
 
 
-def expected(x, values, scales, sizes, gated, quantize_activations):
+def expected(x, values, scales, zeros, sizes, gated, quantize_activations):
     x = x.astype(np.float32)[: sum(sizes)]
     if quantize_activations:
         limit = np.float32(127 if values.dtype == np.int8 else ml_dtypes.finfo(values.dtype).max)
         factor = limit / np.abs(x).max(1, keepdims=True)
-        x = (np.rint(x * factor) if values.dtype == np.int8 else (x * factor).astype(values.dtype)).astype(
-            float
-        ) / factor
-    matrices = values[LAYER].astype(float) * (1 if scales is None else scales[LAYER].swapaxes(1, 2))
+        x = (np.rint(x * factor) if values.dtype == np.int8 else (x * factor).astype(values.dtype)).astype(float)
+        x /= factor
+
+    def spread(by_block, absent):
+        return absent if by_block is None else by_block[LAYER].repeat(values.shape[3] // by_block.shape[3], axis=2)
+
+    matrices = ((values[LAYER].astype(float) - spread(zeros, 0)) * spread(scales, 1))[..., : x.shape[1]]
     y = np.einsum("mk,mnk->mn", x, matrices[np.repeat(np.arange(len(sizes)), sizes)])
     if not gated:
         return y
@@ -65,20 +77,33 @@ def expected(x, values, scales, sizes, gated, quantize_activations):
 
 
 def check(
-    backend, sizes, rows, dtype, quantize_activations, *, gated=False, inputs=128, outputs=128, x_dtype="float32"
+    backend,
+    sizes,
+    rows,
+    dtype,
+    quantize_activations,
+    *,
+    gated=False,
+    inputs=128,
+    outputs=128,
+    x_dtype="float32",
+    block=None,
+    asymmetric=False,
 ):
     rng = np.random.default_rng(0)
-    values, scales = random_weights(rng, dtype, (LAYERS, len(sizes), outputs * (2 if gated else 1), inputs))
+    blocks = -(-inputs // (block or inputs))
+    shape = (LAYERS, len(sizes), outputs * (2 if gated else 1), blocks * (block or inputs))
+    values, scales, zeros = random_weights(rng, dtype, shape, blocks, asymmetric)
     x = (rng.normal(size=(rows, inputs)) * rng.uniform(0.2, 3, (rows, 1))).astype(x_dtype)
     # Whatever is not in use must not be used.
     x[sum(sizes) :] = np.nan
     poisoned = values if scales is None else scales
     poisoned[1 - LAYER] = poisoned[:, np.equal(sizes, 0)] = np.nan
 
-    weight = on_device(values, scales, backend, quantize_activations)
+    weight = on_device(values, scales, zeros, backend, quantize_activations)
     run = jax.jit(lambda *args: grouped_matmul(*args, backend, gated=gated, out_dtype=jnp.float32))
     got = np.asarray(run(x, weight, jnp.array(sizes, jnp.int32)))
-    want = expected(x, values, scales, sizes, gated, quantize_activations)
+    want = expected(x, values, scales, zeros, sizes, gated, quantize_activations)
     assert got.shape == (rows, outputs)
     np.testing.assert_allclose(got[: sum(sizes)], want, rtol=0, atol=2e-6 * np.abs(want).max(initial=0))
 
@@ -99,6 +124,35 @@ def test_arithmetic(backend, dtype, quantize_activations, gated, x_dtype):
 def test_widths_that_fill_no_vector(backend, dtype, quantize_activations):
     outputs = -(-71 // backend.alignment) * backend.alignment
     check(backend, [4, 3], 9, dtype, quantize_activations, gated=True, inputs=43, outputs=outputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block", "asymmetric", "quantize_activations"),
+    [
+        ("float8_e4m3fn", 128, False, False),
+        ("float8_e4m3fn", 128, False, True),
+        ("float8_e4m3fn", 32, False, False),
+        ("int8", 128, False, True),
+        ("int8", 128, True, False),
+        ("int8", 64, True, False),
+        ("int8", None, True, False),
+        ("int4", None, False, False),
+        ("int4", 128, False, False),
+        ("int4", 128, True, False),
+        ("int4", 32, False, False),
+        ("int4", 8, True, False),
+        ("bfloat16", 32, True, False),  # as when plain and quantized projections are joined
+    ],
+)
+def test_blocks_and_zero_points(backend, dtype, block, asymmetric, quantize_activations):
+    """The inputs end within the last block."""
+    options = dict(gated=True, inputs=328, block=block, asymmetric=asymmetric)
+    check(backend, *GROUPS["mixed"], dtype, quantize_activations, **options)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8"])
+def test_whole_blocks_stay_exact_in_bfloat16(backend, dtype):
+    check(backend, *GROUPS["padding tokens"], dtype, False, inputs=256, block=128, asymmetric=True, x_dtype="bfloat16")
 
 
 def test_gate_and_up_in_several_panels(backend):

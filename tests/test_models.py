@@ -6,9 +6,16 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from formats import Compressed
 from safetensors.torch import load_file, save_file
 
+from tpu_serve.models import parse_family
+
 EXACT = 1e-4
+SCALED = dict(rope_theta=500.0, factor=4.0, original_max_position_embeddings=128)
+LLAMA3 = SCALED | dict(rope_type="llama3", low_freq_factor=1.5, high_freq_factor=9.0)
+YARN = SCALED | dict(rope_type="yarn")
+YARN_OPTIONS = dict(beta_fast=8.0, beta_slow=2.0, truncate=False, mscale=2.0, mscale_all_dim=0.5)
 CHECKPOINTS = {
     "qwen": dict(),
     "qwen fused, in float32": dict(fused=True, dtype=torch.float32),
@@ -20,14 +27,31 @@ CHECKPOINTS = {
         norm_topk_prob=False,
         dtype=torch.float16,
     ),
-    "qwen fp8 by channel": dict(numbers=("float", "channel")),
-    "qwen fp8 by tensor": dict(numbers=("float", "tensor")),
-    "qwen int8 by channel, one layer plain": dict(numbers=("int", "channel"), num_hidden_layers=3, plain=r"layers\.0"),
-    "qwen int8 by tensor": dict(numbers=("int", "tensor")),
+    "qwen fp8 by channel": dict(stored=Compressed("float", "channel")),
+    "qwen fp8 by tensor": dict(stored=Compressed("float", "tensor")),
+    "qwen int8 by channel, one layer plain": dict(
+        stored=Compressed("int", "channel"), num_hidden_layers=3, plain=r"layers\.0"
+    ),
+    "qwen int8 by tensor": dict(stored=Compressed("int", "tensor")),
+    "glm": dict(family="glm4_moe"),
+    "glm fused, ungrouped, unnormalized, in fp8": dict(
+        family="glm4_moe",
+        fused=True,
+        n_group=1,
+        topk_group=1,
+        norm_topk_prob=False,
+        stored=Compressed("float", "channel"),
+    ),
+    "mixtral": dict(family="mixtral"),
+    "mixtral as transformers holds it": dict(family="mixtral", fused=True),
+    "qwen3-vl without an image": dict(family="qwen3_vl_moe"),
+    "llama 3": dict(family="llama", attention_bias=True, rope_parameters=LLAMA3),
+    "qwen2 with yarn": dict(family="qwen2", tie_word_embeddings=True, rope_parameters=YARN),
+    "qwen3 with yarn's options": dict(family="qwen3", rope_parameters=YARN | YARN_OPTIONS),
     "granite": dict(family="granitemoe"),
     "granite as transformers holds it": dict(family="granitemoe", fused=True, tie_word_embeddings=False),
-    "granite int8 by channel": dict(family="granitemoe", numbers=("int", "channel")),
-    "granite fp8 by tensor": dict(family="granitemoe", numbers=("float", "tensor")),
+    "granite int8 by channel": dict(family="granitemoe", stored=Compressed("int", "channel")),
+    "granite fp8 by tensor": dict(family="granitemoe", stored=Compressed("float", "tensor")),
 }
 
 
@@ -45,6 +69,8 @@ def test_matches_transformers(tmp_path, name):
         ("qwen int8 by tensor", 4, False),
         ("granite int8 by channel", 2, False),
         ("granite", 3, True),
+        ("glm", 4, True),
+        ("glm", 2, False),
         ("qwen with dense layers and biases, in float16", 8, True),
     ],
 )
@@ -84,7 +110,7 @@ def test_bfloat16_is_close(qwen, settings):
 
 @pytest.mark.parametrize(("kind", "kernels"), [("int", "auto"), ("float", "auto"), ("int", "pallas")])
 def test_quantized_activations_are_close(tmp_path, kind, kernels):
-    model = tiny.write(tmp_path, numbers=(kind, "channel"))
+    model = tiny.write(tmp_path, stored=Compressed(kind, "channel"))
     bound = 0.05 if kind == "int" else 0.15  # e4m3 has three bits of mantissa
     assert EXACT < np.median(tiny.errors(model, model.llm(quantize_activations=True, kernels=kernels))) < bound
 
@@ -117,12 +143,35 @@ def test_untidy_sharded_folder_in_older_spelling(tmp_path, qwen_fp8):
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
     tensors["model.layers.0.self_attn.q_proj.weight_zero_point"] = torch.zeros(384, 1, dtype=torch.int8)
+    (folder / "._model.safetensors").write_bytes(b"left by macOS")
     shard_of = {name: f"part-{i % 3}.safetensors" for i, name in enumerate(sorted(tensors))}
     for shard in set(shard_of.values()):
         save_file({name: tensors[name] for name in tensors if shard_of[name] == shard}, tmp_path / shard)
         (folder / shard).symlink_to(tmp_path / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps(dict(weight_map=shard_of)))
     assert tiny.errors(model, model.llm(quantization="fp8")).max() < EXACT
+
+
+@pytest.mark.parametrize("name", ["glm", "qwen2 with yarn", "qwen3-vl without an image"])
+def test_configs_as_transformers_4_wrote_them(tmp_path, name):
+    def older(config):
+        config = config.get("text_config", config)
+        rope = config.pop("rope_parameters")
+        config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        config |= dict(rope_scaling=rope | dict(type=rope.pop("rope_type")), torch_dtype=config.pop("dtype", None))
+        config["rope_scaling"].pop("rope_type", None)
+
+    model = tiny.write(tmp_path / "new", **CHECKPOINTS[name])
+    configs = [
+        json.loads((each.folder / "config.json").read_text()) for each in (model, model.edited(tmp_path / "old", older))
+    ]
+    assert configs[0] != configs[1] and parse_family(configs[0]) == parse_family(configs[1])
+
+
+def test_the_context_follows_yarn_and_a_sliding_window(qwen):
+    config = json.loads((qwen.folder / "config.json").read_text())
+    assert parse_family(config | dict(rope_scaling=dict(type="yarn", factor=4))).context_length == 2048
+    assert parse_family(config | dict(architectures=["MixtralForCausalLM"], sliding_window=99)).context_length == 99
 
 
 def test_dummy_weights_need_only_a_config(tmp_path, qwen_fp8, caplog):

@@ -1,13 +1,19 @@
 """Each mistake gets a short error of our own that names its cause."""
 
+import json
+
 import numpy as np
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file
 
 from tpu_serve import LLM, CheckpointError, ConfigError, RequestError, SamplingParams
 
 Q_PROJ, EXPERT = "model.layers.1.self_attn.q_proj.weight", "model.layers.0.mlp.experts.7.up_proj.weight"
+ROTATED = dict(
+    config_groups=dict(R1=dict(apply=[dict(location="weight_input")]), R3=dict(apply=[dict(location="k_cache")]))
+)
 
 
 def refusal(kind, action):
@@ -33,14 +39,34 @@ def weights(config):
         (lambda c: c.update(num_experts_per_tok=11), "num_experts_per_tok"),
         (lambda c: c.update(hidden_act="gelu"), "gelu"),
         (lambda c: c.update(use_sliding_window=True), "use_sliding_window"),
-        (lambda c: c.update(rope_scaling=dict(rope_type="yarn", factor=4)), "yarn"),
+        (lambda c: c.update(rope_scaling=dict(rope_type="longrope", factor=4)), "longrope"),
         (lambda c: c.pop("quantization_config"), "is float8_e4m3fn"),
         (lambda c: c.update(quantization_config=dict(quant_method="bitsandbytes")), "bitsandbytes"),
         (lambda c: c["quantization_config"].update(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
-        (lambda c: c["quantization_config"].update(transform_config=dict(config_groups={})), "transform_config"),
+        (lambda c: c.update(rope_scaling=dict(type="yarn")), "needs a factor"),
+        (lambda c: c.update(auto_map=dict(AutoModel="own.Model"), model_type="own"), "remote code"),
+        (
+            lambda c: c["quantization_config"].update(transform_config=ROTATED),
+            "'R3' must run at inference, at 'k_cache'",
+        ),
+        (lambda c: c.update(quantization_config=dict(quant_method="fp8", fmt="e5m2")), "e5m2"),
+        (
+            lambda c: c.update(quantization_config=dict(quant_method="awq", bits=4, group_size=32, version="gemv")),
+            "gemv",
+        ),
+        (lambda c: c.update(quantization_config=dict(quant_method="gptq", bits=3, group_size=32)), "bits"),
+        (
+            lambda c: c.update(quantization_config=dict(quant_method="gptq", bits=4, group_size=32, desc_act=True)),
+            "desc_act",
+        ),
+        (lambda c: weights(c).update(actorder="group"), "permutes the groups"),
+        (
+            lambda c: weights(c).update(strategy="group", group_size=32),
+            "has the shape [384, 1], but config.json implies [384, 3]",
+        ),
         (lambda c: c["quantization_config"].update(sparsity_config=dict(format="sparse-24-bitmask")), "sparse-24"),
         (lambda c: weights(c).update(strategy="block"), "'block'"),
-        (lambda c: weights(c).update(num_bits=4), "num_bits"),
+        (lambda c: weights(c).update(num_bits=4), "FP4"),
         (lambda c: weights(c).update(symmetric=False), "symmetric"),
         (lambda c: weights(c).update(type="int"), "is float8_e4m3fn"),
     ],
@@ -61,7 +87,26 @@ def test_faulty_tensors_are_reported_together(tmp_path, qwen_fp8):
     assert f"{Q_PROJ}_scale is missing" in message
     assert "model.norm.weight has the shape [95], but config.json implies [96]" in message
     assert "model.adapter.weight is not part of this model" in message
-    assert "k_proj.weight is float32" in message
+    assert "layers.0.self_attn.k_proj.weight_scale is not part of this model" in message  # its weight is plain
+
+
+def test_a_lost_shard_hides_no_other_fault_and_adds_none(tmp_path, qwen):
+    model = qwen.edited(
+        tmp_path / "model",
+        tensors=lambda t: [t.pop(name) for name in list(t) if "layers.1" in name or "layers.0.mlp.experts" in name],
+    )
+    names = load_file(qwen.folder / "model.safetensors")
+    places = {name: "lost.safetensors" if "layers.1" in name else "model.safetensors" for name in names}
+    (model.folder / "model.safetensors.index.json").write_text(json.dumps(dict(weight_map=places)))
+    message = refusal(CheckpointError, model.llm)
+    assert "lost.safetensors is missing" in message and "layers.1" not in message
+    assert all(f"experts.0.{name}_proj" in message for name in ("gate", "up", "down")) and message.endswith("18 more")
+
+
+def test_pickles_are_named_and_never_opened(tmp_path, qwen):
+    model = qwen.edited(tmp_path / "model")
+    (model.folder / "model.safetensors").rename(model.folder / "pytorch_model.bin")
+    assert "Pickled ones (pytorch_model.bin)" in refusal(CheckpointError, model.llm)
 
 
 @pytest.mark.parametrize(("name", "value"), [(f"{EXPERT}_scale", torch.inf), (Q_PROJ, torch.nan)])
@@ -77,6 +122,8 @@ def test_numbers_that_are_not(tmp_path, qwen_fp8, name, value):
         ("config.json", lambda content: content[:-5], "not valid JSON"),
         ("model.safetensors", None, "no safetensors weights"),
         ("model.safetensors", lambda content: content[:-5], "model.safetensors is damaged or cut short"),
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+        ("model.safetensors", lambda _: b"", "cut short, at 0 bytes"),
         ("tokenizer.json", None, "skip_tokenizer_init"),
         ("tokenizer.json", lambda content: content[:-5], "tokenizer"),
         ("generation_config.json", lambda _: b'{"top_p": 7}', "generation_config.json: top_p"),
@@ -97,6 +144,7 @@ def test_a_damaged_file(tmp_path, qwen, file, edit, named):
 
 def test_a_wrong_path(tmp_path, qwen):
     assert "there is no folder" in refusal(CheckpointError, lambda: LLM(tmp_path / "absent"))
+    assert f"did you mean '{qwen.folder}'" in refusal(CheckpointError, lambda: LLM(f"{qwen.folder}x"))
     assert "is a file" in refusal(CheckpointError, lambda: LLM(qwen.folder / "config.json"))
 
 
@@ -166,7 +214,7 @@ def test_numpy_numbers_are_numbers(llm):
         ({"prompt_token_ids": [1, 300]}, {}, "token id 300"),
         ({"prompt_token_ids": [-1]}, {}, "token id -1"),
         ({"prompt_token_ids": [1.0]}, {}, "integers"),
-        ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": b""}}, {}, "only text"),
         (7, {}, "must be a string"),
         ("\ud800", {}, "Unicode"),
         ("a", dict(logit_bias={300: 1}), "logit_bias"),

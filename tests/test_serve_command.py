@@ -19,7 +19,8 @@ PASTED = """serve --model Qwen/Qwen3 --served-model-name a b -tp 4 -pp 1 --max-m
     --max-num-batched-tokens 2k --block-size 128 --gpu-memory-utilization 0.95 --swap_space 16 --enforce-eager
     --max-seq-len-to-capture 8192 --trust-remote-code --disable-log-requests --distributed-executor-backend ray
     --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser deepseek_r1 --no-enable-prefix-caching
-    --enable-chunked-prefill --no-async-scheduling --download-dir /data --quantization compressed-tensors"""
+    --enable-chunked-prefill --no-async-scheduling --download-dir /data --quantization compressed-tensors
+    --limit-mm-per-prompt.image 2 --limit-mm-per-prompt.video=0"""
 
 
 def execute(*words):
@@ -50,6 +51,7 @@ def test_each_pasted_flag_is_honoured_or_gets_its_line(caplog):
         reasoning_parser="deepseek_r1",
         enable_prefix_caching=False,
         download_dir="/data",
+        limit_mm_per_prompt=dict(image=2, video=0),
     )
     server = ServerConfig(**given(arguments, ServerConfig))
     assert (server.served_model_name, server.tool_call_parser) == (["a", "b"], "qwen3_coder")

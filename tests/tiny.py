@@ -1,5 +1,6 @@
-"""Small random checkpoints, written by transformers and quantized by compressed-tensors, with their reference."""
+"""Small random checkpoints, written by transformers and perhaps quantized, with their reference."""
 
+import copy
 import json
 import re
 import shutil
@@ -9,9 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -22,6 +20,10 @@ SMALL = dict(max_model_len=128, max_num_seqs=4, max_num_batched_tokens=16, use_t
 TEMPLATE = (
     "{{ greeting | default('') }}{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+IMAGE_TEMPLATE = (
+    "{% for m in messages %}{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
+    "{{ '<|look|><|image|>' if part.type == 'image' else part.text }}{% endfor %}<|end|>{% endfor %}"
 )
 # No multiplier is 1, and no size divides by 4.
 COMMON = dict(
@@ -37,8 +39,47 @@ COMMON = dict(
     bos_token_id=None,
     eos_token_id=END,
 )
+QWEN_MOE = dict(head_dim=64, num_experts=10, moe_intermediate_size=42, intermediate_size=70, norm_topk_prob=True)
+IMAGE, VIDEO, VISION_START = 257, 258, 259
+VISION = dict(
+    depth=3,
+    deepstack_visual_indexes=[0, 1],
+    hidden_size=72,
+    num_heads=3,
+    intermediate_size=50,
+    num_position_embeddings=25,
+    patch_size=4,
+    out_hidden_size=96,
+)
+PROCESSOR = dict(
+    patch_size=4,
+    merge_size=2,
+    temporal_patch_size=2,
+    image_mean=[0.4, 0.5, 0.6],
+    image_std=[0.3, 0.5, 0.4],
+    size=dict(shortest_edge=4 * 64, longest_edge=400 * 64),
+)
 FAMILIES = {
-    "qwen3_moe": dict(head_dim=64, num_experts=10, moe_intermediate_size=42, intermediate_size=70, norm_topk_prob=True),
+    "qwen3_moe": QWEN_MOE,
+    "qwen3_vl_moe": QWEN_MOE
+    | dict(num_hidden_layers=3, rope_parameters=dict(rope_type="default", rope_theta=50.0, mrope_section=[14, 10, 8])),
+    "llama": dict(intermediate_size=70),
+    "qwen2": dict(intermediate_size=70),
+    "qwen3": dict(intermediate_size=70, head_dim=32),
+    "mixtral": dict(num_local_experts=5, intermediate_size=42),
+    "glm4_moe": dict(
+        num_hidden_layers=3,
+        head_dim=32,
+        intermediate_size=70,
+        moe_intermediate_size=42,
+        n_routed_experts=12,
+        n_shared_experts=2,
+        n_group=3,
+        topk_group=2,
+        routed_scaling_factor=1.7,
+        attention_bias=True,
+        use_qk_norm=True,
+    ),
     "granitemoe": dict(
         num_local_experts=10,
         intermediate_size=42,
@@ -83,69 +124,58 @@ class Tiny:
         return Tiny(folder, self.reference)
 
 
-def write(folder, family="qwen3_moe", *, fused=False, dtype=torch.bfloat16, numbers=None, plain="$^", **overrides):
-    """`numbers` is a type and a strategy of compressed-tensors; tensors that match `plain` are left unquantized."""
+def write(folder, family="qwen3_moe", *, fused=False, dtype=torch.bfloat16, stored=None, plain="$^", **overrides):
+    """`stored` is one of formats.py's; tensors that match `plain` are left unquantized."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    for name, tensor in model.named_parameters():
+    settings, kind = COMMON | FAMILIES[family] | overrides, transformers.AutoModelForCausalLM
+    if family == "qwen3_vl_moe":
+        tokens = dict(image_token_id=IMAGE, video_token_id=VIDEO, vision_start_token_id=VISION_START)
+        settings = dict(text_config=settings, vision_config=dict(VISION), **tokens)
+        kind = transformers.AutoModelForImageTextToText
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **copy.deepcopy(settings)))
+    for name, tensor in model.requires_grad_(False).named_parameters():
         if tensor.ndim == 1:
             tensor.normal_(0 if name.endswith("bias") else 1, 0.25)
         else:  # rows differ in size, so that a misplaced scale shows
-            tensor.normal_(0, tensor.shape[-1] ** -0.5).mul_(torch.empty(*tensor.shape[:-1], 1).uniform_(0.5, 2))
-    model.to(dtype).save_pretrained(folder, save_original_format=not fused)
-    byte_tokenizer(folder)
+            inputs = tensor[0].numel() if tensor.ndim == 5 else tensor.shape[-1]
+            tensor.normal_(0, inputs**-0.5).mul_(torch.empty(*tensor.shape[:-1], 1).uniform_(0.5, 2))
+    model.to(dtype)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):  # so large that bfloat16 would lose its differences
+            buffer.data = torch.normal(9, 0.05, buffer.shape)
+    model.save_pretrained(folder, save_original_format=not fused)
+    byte_tokenizer(folder, with_images=family == "qwen3_vl_moe")
 
-    if numbers:
-        stored, decoded, section = _compress(load_file(folder / "model.safetensors"), *numbers, plain)
-        save_file(decoded, folder / "model.safetensors")
-    reference = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
-    if numbers:
-        for tensor in reference.parameters():
+    if stored:
+        plain_tensors = load_file(folder / "model.safetensors")
+        encoded, decoded = {}, {}
+        for name, tensor in plain_tensors.items():
+            if re.search(r"(_proj|_linear|\.w[123])(\.weight)?$", name) and not re.search(plain, name):
+                own, decoded[name] = stored.encode(name, tensor.float())
+                encoded |= {key: value.contiguous() for key, value in own.items()}
+            else:
+                encoded[name] = decoded[name] = tensor.clone()
+        save_file({name: tensor.contiguous() for name, tensor in decoded.items()}, folder / "model.safetensors")
+    reference = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    if stored:
+        for tensor in reference.state_dict(keep_vars=True).values():
             tensor.data = tensor.data.clone()  # it may still be mapped from the file that is replaced next
-        save_file(stored, folder / "model.safetensors")
+        save_file(encoded, folder / "model.safetensors")
         content = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(content | dict(quantization_config=section)))
+        (folder / "config.json").write_text(json.dumps(content | dict(quantization_config=stored.section)))
     return Tiny(folder, reference)
 
 
-def _compress(tensors, kind, strategy, plain):
-    arguments = QuantizationArgs(num_bits=8, type=kind, strategy=strategy)
-    stored, decoded = {name: tensor.clone() for name, tensor in tensors.items()}, dict(tensors)
-    for name, tensor in tensors.items():
-        if re.search(r"(_proj|_linear)(\.weight)?$", name) and not re.search(plain, name):
-            each = [_compress_matrix(matrix, arguments) for matrix in tensor.float().reshape(-1, *tensor.shape[-2:])]
-            parts = (torch.stack(part) if tensor.ndim == 3 else part[0] for part in zip(*each, strict=True))
-            stored[name], stored[f"{name}_scale"], decoded[name] = parts
-            if strategy == "tensor" and tensor.ndim == 2:
-                stored[name.replace(".weight", ".input_scale")] = torch.tensor([0.02])
-    by_token = dict(strategy="token", dynamic=True) if strategy == "channel" else dict(strategy="tensor")
-    activations = QuantizationArgs(num_bits=8, type=kind, **by_token)
-    section = QuantizationConfig(
-        config_groups=dict(
-            group_0=QuantizationScheme(targets=["Linear"], weights=arguments, input_activations=activations)
-        ),
-        format=f"{kind}-quantized",
-        quantization_status="compressed",
-        ignore=["lm_head"],
-    )
-    return stored, decoded, section.model_dump(mode="json")
-
-
-def _compress_matrix(matrix, arguments):
-    over = dict(dim=1, keepdim=True) if arguments.strategy == "channel" else {}
-    scale, zero = calculate_qparams(matrix.amin(**over), matrix.amax(**over), arguments)
-    values = quantize(matrix, scale, zero, arguments, dtype=arguments.pytorch_dtype())
-    return values, scale, dequantize(values, scale, zero, arguments, dtype=torch.float32)
-
-
-def byte_tokenizer(folder):
+def byte_tokenizer(folder, with_images):
     """A token a byte, so that characters span tokens. It knows fewer ids than the model has, as is common."""
     core = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
+    if with_images:
+        wrapped.add_tokens(["<|image|>", "<|video|>", "<|look|>"], special_tokens=True)
+        wrapped.chat_template = None
+        (folder / "chat_template.json").write_text(json.dumps(dict(chat_template=IMAGE_TEMPLATE)))
+        (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     wrapped.save_pretrained(folder)
 
 

@@ -15,7 +15,7 @@ Stream = Generator[pb.GenerateResponse, None, None]
 
 
 class Client:
-    """Keyword arguments are the fields of SamplingParams and of Conversation, and `cache_salt`.
+    """Keyword arguments are the fields of SamplingParams and of Conversation, `cache_salt` and `images`.
 
     A failed call raises `grpc.RpcError`. `timeout` is each call's deadline, in seconds.
     """
@@ -76,7 +76,7 @@ class Client:
 
 def _generate_request(prompt: str | Sequence[int], fields: dict[str, Any]) -> pb.GenerateRequest:
     source = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": {"ids": prompt}}
-    return _request(pb.GenerateRequest, source, fields)
+    return _request(pb.GenerateRequest, source | {"images": fields.pop("images", None)}, fields)
 
 
 def _chat_request(messages: Messages, fields: dict[str, Any]) -> pb.ChatRequest:

@@ -54,5 +54,11 @@ class EngineConfig(BaseModel):
     """Replaces default sampling parameters, under their names in generation_config.json."""
     reasoning_parser: Literal["deepseek_r1", "qwen3", "glm45"] | None = None
     """The model thinks in <think> tags. Structured outputs begin after them, and a server sets the thought apart."""
+    limit_mm_per_prompt: dict[Literal["image", "video"], Annotated[Integer, Field(ge=0)]] = {}
+    """The most images in a prompt, as {"image": 64}. Video is always refused."""
+    mm_processor_kwargs: dict[Literal["min_pixels", "max_pixels"], Count] = {}
+    """Images are scaled into this range of areas, as {"max_pixels": 1048576}. Unset, the model's own."""
+    allowed_media_domains: list[str] = []
+    """The hosts from which images may be fetched by URL. Unset, none."""
     use_tqdm_on_load: bool = True
     """Show a progress bar while loading."""

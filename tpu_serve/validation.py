@@ -19,6 +19,7 @@ def _plain_int(value: Any) -> Any:
 Integer = Annotated[int, Strict(), BeforeValidator(_plain_int)]  # numpy's integers and 3.0, but not True or "3"
 Count = Annotated[Integer, Field(ge=1)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Positive = Annotated[Real, Field(gt=0)]
 
 
 @contextmanager

@@ -10,23 +10,30 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 LIMITS = {"int8": 127.0, "float8_e4m3fn": 448.0}
+NIBBLES = 8  # int4 values lie in int32 words: this many neighbouring inputs in each, the first in the lowest bits
 
 
 @dataclass(frozen=True)
 class Scheme:
-    dtype: str  # of the values, even where the buffer holds their bits as unsigned integers
+    dtype: str  # of the values, even where the buffer holds their bits in another type
     quantize_activations: bool = False  # to the same type, with a scale for each row
-    outputs_first: bool = False  # values are [outputs, inputs]
+    outputs_first: bool = False  # matrices are [outputs, inputs], rather than [inputs, outputs]
+
+
+# On a TPU, the axis of one keeps a few blocks from being padded to a tile, which XLA would avoid by copying the stack.
+Blocks = Float32[Array, "layers groups blocks 1 outputs"] | Float32[Array, "layers groups outputs blocks"]
 
 
 class Weight(struct.PyTreeNode):
-    """A stack of matrices worth `values * scales`, of which `layer` selects one group: a layer's experts, or one.
+    """A stack of matrices worth `(values - zeros) * scales`. `layer` selects one group: a layer's experts, or one.
 
-    Kernels get the whole stack and the index, because slicing a layer out first would copy it.
+    An output's inputs fall into equal blocks, with a scale and perhaps a zero point each. Kernels get the whole stack
+    and the index, because slicing a layer out first would copy it.
     """
 
     values: Shaped[Array, "layers groups inputs outputs"] | Shaped[Array, "layers groups outputs inputs"]
-    scales: Float32[Array, "layers groups 1 outputs"] | None
+    scales: Blocks | None
+    zeros: Blocks | None
     scheme: Scheme = struct.field(pytree_node=False)
     layer: Int32[Array, ""] | None = None
     padding: int = struct.field(pytree_node=False, default=0)  # trailing outputs that only fill a tile
@@ -38,6 +45,17 @@ class Weight(struct.PyTreeNode):
     @property
     def outputs(self) -> int:
         return self.values.shape[2 if self.scheme.outputs_first else 3]
+
+    @property
+    def inputs(self) -> int:
+        """With any that only fill the last block."""
+        return self.values.shape[3 if self.scheme.outputs_first else 2] * (
+            NIBBLES if self.scheme.dtype == "int4" else 1
+        )
+
+    @property
+    def blocks(self) -> int:
+        return 1 if self.scales is None else self.scales.shape[3 if self.scheme.outputs_first else 2]
 
 
 def select_layer(stack: Any, layer: Int32[Array, ""] | int) -> Any:

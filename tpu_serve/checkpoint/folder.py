@@ -1,7 +1,8 @@
 """Finds a checkpoint's files, in a folder or on the hub. Weights are downloaded last, so that a refusal is quick."""
 
+import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,13 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub.errors import (
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    SafetensorsParsingError,
+)
 from tqdm.auto import tqdm
 
 from tpu_serve.errors import CheckpointError, ConfigError
 
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
@@ -35,7 +41,7 @@ class Folder:
         if path.is_file():
             raise CheckpointError(f"{model!r} is a file; give the folder that holds config.json")
         cache = Path(download_dir).expanduser() if download_dir else None
-        with _hub_errors(f"there is no folder {model!r}"):
+        with _hub_errors(f"there is no folder {model!r}{_nearest(path)}"):
             found = snapshot_download(
                 model, revision=revision, cache_dir=cache, allow_patterns=SMALL_FILES, tqdm_class=_NoBar
             )
@@ -55,28 +61,46 @@ class Folder:
             raise CheckpointError(f"{path} does not hold a JSON object")
         return content
 
-    def weight_files(self) -> list[Path]:
-        names = ["model.safetensors"]
+    def weight_files(self) -> dict[str, set[str]]:
+        """Each file's name, with the tensors that the index lists for it."""
         if index := self.read_json(INDEX, required=False):
-            files = index.get("weight_map")
-            if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
+            places = index.get("weight_map")
+            if not isinstance(places, dict) or not all(
+                isinstance(f, str) and Path(f).name == f for f in places.values()
+            ):
                 raise CheckpointError(f"{INDEX} has no weight_map from tensors to files of the same folder")
-            names = sorted(set(files.values()))
-        if self.repository:
-            with _hub_errors(f"the weights of {self.repository!r} are not here"), ThreadPoolExecutor(8) as threads:
-                list(threads.map(partial(_download, self.repository, self.path.name, self.cache), names))
-        if index or (self.path / names[0]).exists():
-            return [self.path / name for name in names]
+            files: dict[str, set[str]] = {file: set() for file in sorted(set(places.values()))}
+            for tensor, file in places.items():
+                files[file].add(tensor)
+            return files
+        if (self.path / SINGLE).exists() or self.remote_header(SINGLE):
+            return {SINGLE: set()}
         if unindexed := sorted(self.path.glob("[!.]*.safetensors")):
-            return unindexed
+            return {file.name: set() for file in unindexed}
+        pickles = [file.name for kind in ("bin", "pt", "pth") for file in self.path.glob(f"*.{kind}")]
         raise CheckpointError(
-            f"{self.repository or self.path} has no safetensors weights. Pickled ones (.bin, .pt) are never opened"
+            f"{self.repository or self.path} has no safetensors weights. Pickled ones ({min(pickles, default='.bin')}) "
+            "can run code, and are never opened; save the model again with transformers"
         )
 
+    def remote_header(self, name: str) -> dict[str, Any] | None:
+        """Of a file that is yet to be downloaded."""
+        if self.repository:
+            with _hub_errors(f"the weights of {self.repository!r} are not here"), suppress(RemoteEntryNotFoundError):
+                found = parse_safetensors_file_metadata(self.repository, name, revision=self.path.name)
+                return {tensor: vars(entry) for tensor, entry in found.tensors.items()}
+        return None
 
-def _download(repository: str, commit: str, cache: Path | None, name: str) -> None:
-    with suppress(RemoteEntryNotFoundError):  # it is then reported as any missing file is
-        hf_hub_download(repository, name, revision=commit, cache_dir=cache)
+    def download(self, names: Iterable[str]) -> None:
+        if self.repository:
+            fetch = partial(hf_hub_download, self.repository, revision=self.path.name, cache_dir=self.cache)
+            with _hub_errors(f"the weights of {self.repository!r} are not here"), ThreadPoolExecutor(8) as threads:
+                list(threads.map(fetch, [name for name in names if not (self.path / name).exists()]))
+
+
+def _nearest(path: Path) -> str:
+    siblings = [str(entry) for entry in path.parent.glob("*/")] if path.parent.is_dir() else []
+    return "".join(f" (did you mean {name!r}?)" for name in difflib.get_close_matches(str(path), siblings, 1, 0.9))
 
 
 class _NoBar(tqdm):
@@ -93,6 +117,6 @@ def _hub_errors(problem: str) -> Iterator[None]:
         raise CheckpointError(f"{problem}, nor is that the name of a model on the hub") from None
     except LocalEntryNotFoundError:
         raise CheckpointError(f"{problem}, and the hub has no such model or cannot be reached") from None
-    except OSError as error:
+    except (OSError, SafetensorsParsingError) as error:
         reason = " ".join(str(error).split("\n")[:3]).strip()
         raise CheckpointError(f"{problem}, and the download failed: {reason}") from None

@@ -1,19 +1,23 @@
-"""Stacks alike layers, and brings them to the devices one layer at a time."""
+"""Stacks alike layers, and brings each device its share of them."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.sharding.mesh import allocate_zeros, bytes_per_device, put_rows, shardings_of
 from tpu_serve.weight import Weight, reinterpret
+
+ALIGNMENT = 64  # of a buffer that XLA:CPU can adopt
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,17 @@ class Stack:
 
 
 def stack_layers(sources: Decoder, mesh: Mesh) -> Decoder:
-    """The model with a `Stack` for its embedding, for its head, and for each run of alike blocks."""
-    runs = itertools.groupby(sources.blocks, key=lambda block: jax.tree.flatten(Stack((block,)).abstract(mesh)))
+    """The model with a `Stack` for each run of alike blocks, and for each of its other parts."""
+
+    def runs(blocks: Sequence[Any]) -> tuple[Stack, ...]:
+        alike = itertools.groupby(blocks, key=lambda block: jax.tree.flatten(Stack((block,)).abstract(mesh)))
+        return tuple(Stack(tuple(run)) for _, run in alike)
+
+    if vision := sources.vision:
+        mergers = tuple(Stack((merger,)) for merger in vision.mergers)
+        vision = vision.replace(embedding=Stack((vision.embedding,)), blocks=runs(vision.blocks), mergers=mergers)
     return sources.replace(
-        embedding=Stack((sources.embedding,)),
-        blocks=tuple(Stack(tuple(run)) for _, run in runs),
-        head=Stack((sources.head,)),
+        embedding=Stack((sources.embedding,)), blocks=runs(sources.blocks), head=Stack((sources.head,)), vision=vision
     )
 
 
@@ -40,42 +49,67 @@ def abstract_weights(stacks: Decoder, mesh: Mesh) -> Decoder:
     return jax.tree.map(lambda stack: stack.abstract(mesh), stacks)
 
 
-def load_weights(stacks: Decoder, mesh: Mesh, show_progress: bool) -> Decoder:
-    total = bytes_per_device(abstract_weights(stacks, mesh)) * mesh.size
+def load_weights(stacks: Decoder, mesh: Mesh, in_place: bool, show_progress: bool) -> Decoder:
+    """`in_place` is for devices whose memory is the host's. Otherwise the host holds two layers at most."""
+    total = bytes_per_device(abstract_weights(stacks, mesh)) * len(mesh.local_devices)
     bar = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=not show_progress)
-    with bar, ThreadPoolExecutor() as threads:
-        return jax.tree.map(lambda stack: _load_stack(stack, mesh, threads, bar.update), stacks)
+    threads = ThreadPoolExecutor()
+
+    def read(stack: Stack) -> Any:
+        return _read(stack, mesh, threads, bar.update)
+
+    try:
+        return jax.tree.map(lambda s: read(s) if in_place or len(s.layers) == 1 else _by_layer(s, mesh, read), stacks)
+    finally:
+        threads.shutdown(cancel_futures=True)
+        bar.close()
 
 
-def _load_stack(stack: Stack, mesh: Mesh, threads: Executor, report: Callable[[int], Any]) -> Any:
-    def read(sources: Any) -> Any:
-        layer = _read_layer(sources, mesh, threads)
-        report(bytes_per_device(layer) * mesh.size)
-        return layer
-
-    if len(stack.layers) == 1:
-        return read(stack.layers[0])
+def _by_layer(stack: Stack, mesh: Mesh, read: Callable[[Stack], Any]) -> Any:
     abstract = stack.abstract(mesh)
     put = jax.jit(put_rows, donate_argnums=0, out_shardings=shardings_of(abstract))
     stacked = allocate_zeros(abstract)
     for index, sources in enumerate(stack.layers):
-        layer = read(sources)
+        layer = read(Stack((sources,)))
         stacked = put(jax.block_until_ready(stacked), layer, index)  # reading runs one layer ahead, and no further
     return stacked
 
 
-def _read_layer(sources: Any, mesh: Mesh, threads: Executor) -> Any:
-    ours = [(index, device) for index, device in enumerate(mesh.devices) if device in mesh.local_devices]
+def _read(stack: Stack, mesh: Mesh, threads: Executor, report: Callable[[int], Any]) -> Any:
+    """Reads only this process's devices' shares."""
+    abstract = stack.abstract(mesh)
+    ours = {device: index for index, device in enumerate(mesh.devices) if device in mesh.local_devices}
+    shares = [jax.tree.map(_host_buffer, abstract) for _ in ours]
 
-    def start(index: int) -> Any:
-        return jax.tree.map(lambda source: threads.submit(source.read, index), sources)
+    def start(layer: int) -> list[Any]:
+        futures: list[Any] = []
 
-    def join(abstract: jax.ShapeDtypeStruct, *shards: Sequence[Any]) -> jax.Array:
-        placed = [jax.device_put(shard, device) for shard, (_, device) in zip(shards, ours, strict=True)]
-        return jax.make_array_from_single_device_arrays(abstract.shape, abstract.sharding, placed)
+        def submit(device: int, source: Any, buffers: Any) -> None:
+            futures.extend(map(threads.submit, source.tasks(device, buffers, layer)))
 
-    shares = jax.tree.map(lambda future: future.result(), [start(index) for index, _ in ours])
-    return jax.tree.map(join, Stack((sources,)).abstract(mesh), *shares)
+        for index, share in zip(ours.values(), shares, strict=True):
+            jax.tree.map(partial(submit, index), stack.layers[layer], share)
+        return futures
+
+    running = start(0)
+    for layer in range(1, len(stack.layers) + 1):
+        finishing, running = running, start(layer) if layer < len(stack.layers) else []
+        for future in finishing:
+            future.result()
+        report(bytes_per_device(abstract) * len(ours) // len(stack.layers))
+
+    def join(array: jax.ShapeDtypeStruct, *shards: np.ndarray) -> jax.Array:
+        placed = [jax.device_put(shard, device, may_alias=True) for shard, device in zip(shards, ours, strict=True)]
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, placed)
+
+    return jax.tree.map(join, abstract, *shares)
+
+
+def _host_buffer(array: jax.ShapeDtypeStruct) -> np.ndarray:
+    size = bytes_per_device(array)
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(array.dtype).reshape(array.sharding.shard_shape(array.shape))
 
 
 def dummy_weights(abstract: Decoder) -> Decoder:
@@ -85,12 +119,17 @@ def dummy_weights(abstract: Decoder) -> Decoder:
     def make(leaf: Any) -> Any:
         if not isinstance(leaf, Weight):
             return jnp.ones(leaf.shape, leaf.dtype)
-        shape, dtype = leaf.values.shape, leaf.scheme.dtype
-        size = shape[3 if leaf.scheme.outputs_first else 2] ** -0.5
-        spread = size if leaf.scales is None else 16.0  # which every 8-bit type can hold
-        values = jax.random.uniform(next(keys), (1, *shape[1:]), minval=-spread, maxval=spread).astype(dtype)
-        scales = None if leaf.scales is None else jnp.full(leaf.scales.shape, size / spread, jnp.float32)
-        return leaf.replace(values=jnp.broadcast_to(reinterpret(values, leaf.values.dtype), shape), scales=scales)
+        shape, dtype, size = leaf.values.shape, leaf.scheme.dtype, leaf.inputs**-0.5
+        spread = size if leaf.scales is None else 8.0  # which every narrow type can hold
+        if dtype == "int4":
+            values = jax.random.bits(next(keys), (1, *shape[1:]))
+        else:
+            values = jax.random.uniform(next(keys), (1, *shape[1:]), minval=-spread, maxval=spread).astype(dtype)
+        return leaf.replace(
+            values=jnp.broadcast_to(reinterpret(values, leaf.values.dtype), shape),
+            scales=None if leaf.scales is None else jnp.full(leaf.scales.shape, size / spread, jnp.float32),
+            zeros=None if leaf.zeros is None else jnp.zeros(leaf.zeros.shape, jnp.float32),
+        )
 
     def build() -> Decoder:
         return jax.tree.map(make, abstract, is_leaf=lambda node: isinstance(node, Weight))

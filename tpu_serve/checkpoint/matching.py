@@ -1,128 +1,143 @@
 """Matches what a model declares with what the headers hold. Every tensor is accounted for, and no weight is read."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import jax
 
-from tpu_serve.checkpoint.compressed_tensors import SKIPPED, Group, QuantizationConfig
+from tpu_serve.checkpoint.faults import refuse_if
+from tpu_serve.checkpoint.finding import Search, Wanted, companions, find_matrix, transposed
+from tpu_serve.checkpoint.formats.encoding import Encoding, Quantization
+from tpu_serve.checkpoint.schemes import choose_storage
 from tpu_serve.checkpoint.sources import MatrixSource, Piece, VectorSource
-from tpu_serve.checkpoint.tensors import FLOATS, Tensor, refuse_if
+from tpu_serve.checkpoint.stored import Form, StoredMatrix
+from tpu_serve.checkpoint.tensors import FLOATS, Contents, Tensor
 from tpu_serve.config import EngineConfig
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.ops.backend import Backend
 from tpu_serve.sharding.specs import MatrixSpec, Outputs, Stored, VectorSpec
-from tpu_serve.weight import Scheme
 
-QUANTIZED_ON_LOAD = {"int8": "int8", "fp8": "float8_e4m3fn"}
+# Tensors that go unread, and why that is no loss.
 RECOMPUTED = {r"\.rotary_emb\.inv_freq$": "rope frequencies come from the config"}
+CALIBRATED = {
+    r"[._](input_scale|input_zero_point|activation_scale)$": "8-bit activations get a scale for each token instead",
+    r"\.([qkv]_scale|kv_scale|[qkv]_zero_point|[kv]_proj\.output_scale)$": "the KV cache is not quantized",
+}
 
 
 @dataclass
 class Matcher:
-    tensors: dict[str, Tensor] | None  # None for dummy weights, where the config alone decides
-    quantization: QuantizationConfig | None
+    contents: Contents | None  # None for dummy weights, where the config alone decides
+    quantization: Quantization | None
     config: EngineConfig
     backend: Backend
-    faults: list[str] = field(default_factory=list)
+    faults: dict[str, str] = field(default_factory=dict)  # by tensor
     used: set[str] = field(default_factory=set)
+    biases: set[str] = field(default_factory=set)  # those that the model has
+    transposed_modules: set[str] = field(default_factory=set)
 
-    def match(self, model: Decoder) -> tuple[Decoder, list[str]]:
-        """The model with a source for each leaf, and a note for each kind of tensor that is skipped."""
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self.contents.tensors if self.contents else {}
+
+    def match(self, model: Decoder, unused: Mapping[str, str]) -> tuple[Decoder, list[str]]:
+        """The model with a source for each leaf, and a note for each kind of tensor that is skipped.
+
+        `unused` has the family's own reasons to skip a tensor, by the pattern of its name.
+        """
+        for spec in jax.tree.leaves(model):
+            if isinstance(spec, VectorSpec):
+                self.biases.update(place.name for part in spec.parts for place in part.places)
+            elif spec.experts:
+                self._find_orientation(spec)
         sources = jax.tree.map(lambda s: self._matrix(s) if isinstance(s, MatrixSpec) else self._vector(s), model)
+
         skipped: dict[str, str] = {}
-        reasons = RECOMPUTED | (SKIPPED if self.quantization else {})
-        for name in sorted((self.tensors or {}).keys() - self.used):
+        reasons = {**unused, **RECOMPUTED, **(CALIBRATED if self.quantization else {})}
+        for name in sorted(self.tensors.keys() - self.used):
             if reason := next((why for pattern, why in reasons.items() if re.search(pattern, name)), None):
                 skipped.setdefault(reason, name)
             else:
-                self.faults.append(f"{name} is not part of this model")
-        refuse_if(self.faults)
+                self.faults[name] = f"{name} is not part of this model"
+        contents = self.contents or Contents()
+        refuse_if([*contents.faults, *(fault for name, fault in self.faults.items() if name not in contents.lost)])
         return sources, [f"Skipped {name} and its like: {reason}." for reason, name in skipped.items()]
 
+    def _find_orientation(self, spec: MatrixSpec) -> None:
+        """Fused experts may lie transposed under the same names. One of the two may be square, so either decides."""
+        for place in spec.parts[0].places:
+            wanted = self._wanted(spec, spec.parts[0], place, 0)
+            if wanted.fused and self._find(wanted)[1] and not self._find(transposed(wanted))[1]:
+                self.transposed_modules.add(_parent(wanted.name))
+
     def _vector(self, spec: VectorSpec) -> VectorSource:
-        if self.tensors is None:
+        if not self.contents:
             return VectorSource(spec, ())
-        found = (self._take(part.places[0].name, [(part.share.size,)], FLOATS) for part in spec.parts)
+        search, places = Search(self.tensors), [part.places[0] for part in spec.parts]
+        found = [
+            search.take(p.name, [(part.share.size * p.parts,)], FLOATS)
+            for part, p in zip(spec.parts, places, strict=True)
+        ]
+        self.used.update(place.name for place in places)
+        self.faults |= search.faults
         return VectorSource(spec, tuple(filter(None, found)))
 
     def _matrix(self, spec: MatrixSpec) -> MatrixSource:
-        group = self._group(spec.parts[0].places[0].name.format(expert=0))
-        if self.tensors is None:
-            pieces: tuple[tuple[Piece, ...], ...] = ()
-            stored = self._configured_dtype(spec, group)
-        else:
-            pieces = tuple(self._pieces(spec, part, self.tensors) for part in spec.parts)
-            names = {piece.values.dtype: piece.values.name for part in pieces for piece in part}
-            if len(names) > 1 and not set(names) <= set(FLOATS):
-                found = " and ".join(f"{name} is {dtype}" for dtype, name in names.items())
-                self.faults.append(f"{found}, but they are multiplied as one matrix and must share a type")
-            stored = max(names, default="bfloat16")  # of several floats, the one with the most digits
-        scheme = self._scheme(spec, stored, group)
-        alignment = 1 if spec.role == "embedding" else self.backend.alignment
-        return MatrixSource(spec, pieces, scheme, self.backend.buffer_dtype(scheme.dtype), alignment)
+        pieces = tuple(self._pieces(spec, part) for part in spec.parts) if self.contents else ()
+        kinds: set[Encoding | str] = {each.matrix.encoding or each.matrix.dtype for part in pieces for each in part}
+        if not self.contents and self.quantization and spec.role == "projection":
+            modules = (part.places[0].name.format(expert=0).removesuffix(".weight") for part in spec.parts)
+            kinds = {self.quantization.configured(module) or "bfloat16" for module in modules}
+        on_load = None if self.quantization else self.config.quantization
+        return MatrixSource(
+            spec, pieces, choose_storage(spec, kinds or {"bfloat16"}, on_load, self.config, self.backend)
+        )
 
-    def _configured_dtype(self, spec: MatrixSpec, group: Group | None) -> str:
-        module = spec.parts[0].places[0].name.format(expert=0).removesuffix(".weight")
-        if self.quantization and group and spec.role == "projection" and not self.quantization.ignores(module):
-            return group.weights.dtype
-        return "bfloat16"
-
-    def _scheme(self, spec: MatrixSpec, stored: str, group: Group | None) -> Scheme:
-        exact = self.config.dtype == "float32"
-        if stored not in FLOATS:
-            dtype, meant_for_8bit = stored, group is not None and group.quantizes_activations
-        elif self.config.quantization and not self.quantization and spec.role == "projection":
-            dtype, meant_for_8bit = QUANTIZED_ON_LOAD[self.config.quantization], True
-        else:
-            dtype = "float32" if exact and stored != "bfloat16" else "bfloat16"
-            return Scheme(dtype, outputs_first=True) if spec.role == "embedding" else self.backend.scheme(dtype, False)
-        if self.config.quantize_activations is not None:
-            return self.backend.scheme(dtype, self.config.quantize_activations)
-        return self.backend.scheme(dtype, meant_for_8bit and not exact and self.backend.is_fast(dtype))
-
-    def _group(self, tensor: str) -> Group | None:
-        return self.quantization.group_of(tensor.removesuffix(".weight")) if self.quantization else None
-
-    def _pieces(self, spec: MatrixSpec, part: Outputs, tensors: dict[str, Tensor]) -> tuple[Piece, ...]:
+    def _pieces(self, spec: MatrixSpec, part: Outputs) -> tuple[Piece, ...]:
         experts = range(spec.experts.size if spec.experts else 1)
 
         def exists(place: Stored) -> bool:
-            return any(place.name.format(expert=expert) in tensors for expert in experts)
+            each = (self._wanted(spec, part, place, expert) for expert in experts)
+            names = (name for wanted in each for name in (wanted.name, *companions(wanted, self._encodings(wanted))))
+            return any(name in self.tensors or (self.contents and name in self.contents.lost) for name in names)
 
-        place = next(filter(exists, part.places), part.places[0])
-        shape, first_row = (part.share.size * place.parts, spec.inputs.size), part.share.size * place.part
-        if spec.experts and "{expert}" not in place.name:
-            fused = self._take_matrix(place.name, (len(experts), *shape), spec)
-            return tuple(Piece(*fused, expert, first_row) for expert in experts) if fused else ()
-        each = (self._take_matrix(place.name.format(expert=expert), shape, spec) for expert in experts)
-        return tuple(Piece(*found, None, first_row) for found in each if found)
+        place = part.places[0] if len(part.places) == 1 else next(filter(exists, part.places), part.places[0])
+        first_row = part.share.size * place.part
+        if "{expert}" not in place.name:
+            matrix = self._take(self._wanted(spec, part, place, 0), spec)
+            return tuple(Piece(matrix, expert, first_row) for expert in experts) if matrix else ()
+        each = (self._take(self._wanted(spec, part, place, expert), spec) for expert in experts)
+        return tuple(Piece(matrix, 0, first_row) for matrix in each if matrix)
 
-    def _take_matrix(self, name: str, shape: tuple[int, ...], spec: MatrixSpec) -> tuple[Tensor, Tensor | None] | None:
-        """A module's encoding is read from its tensors: files leave layers unquantized without listing them."""
-        group = self._group(name) if spec.role != "embedding" else None
-        values = self._take(name, [shape], (*FLOATS, group.weights.dtype) if group else FLOATS)
-        if values is None:
-            self.used.add(f"{name}_scale")  # one fault is enough
-            return None
-        if group is None or values.dtype in FLOATS:
-            return values, None
-        *experts, outputs, _ = shape
-        by_channel = [(*experts, outputs, 1), (*experts, outputs)]
-        by_tensor = [(*experts, 1), (*experts, 1, 1), tuple(experts), (1,), ()]
-        return values, self._take(
-            f"{name}_scale", by_channel if group.weights.strategy == "channel" else by_tensor, FLOATS
-        )
+    def _wanted(self, spec: MatrixSpec, part: Outputs, place: Stored, expert: int) -> Wanted:
+        fused = spec.experts if "{expert}" not in place.name else None
+        shape = (fused.size if fused else 1, part.share.size * place.parts, spec.inputs.size)
+        return Wanted(place.name.format(expert=expert), Form(shape), bool(fused), place.parts, place.kernel)
 
-    def _take(self, name: str, shapes: list[tuple[int, ...]], dtypes: tuple[str, ...]) -> Tensor | None:
-        self.used.add(name)
-        tensor = (self.tensors or {}).get(name)
-        if tensor is None:
-            self.faults.append(f"{name} is missing")
-        elif tensor.dtype not in dtypes:
-            self.faults.append(f"{name} is {tensor.dtype}, but config.json implies one of {', '.join(dtypes)}")
-        elif tensor.shape not in shapes:
-            self.faults.append(f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shapes[0])}")
-        else:
-            return tensor
-        return None
+    def _take(self, wanted: Wanted, spec: MatrixSpec) -> StoredMatrix | None:
+        if wanted.fused and _parent(wanted.name) in self.transposed_modules:
+            wanted = transposed(wanted)
+        encodings = [] if spec.role == "embedding" else self._encodings(wanted)
+        matrix, faults = find_matrix(self.tensors, wanted, encodings)
+        self.faults |= faults
+        self.used.add(wanted.name)
+        if not matrix or matrix.encoding:  # a plain weight's scale is a fault; a faulty weight's is no second one
+            self.used.update(
+                companions(wanted, self._encodings(wanted)) if self.quantization else [f"{wanted.name}_scale"]
+            )
+        bias = wanted.named("{module}.bias")
+        if matrix and matrix.encoding and bias in self.tensors and bias not in self.biases:
+            self.used.add(bias)
+            return replace(matrix, stray_bias=self.tensors[bias])
+        return matrix
+
+    def _find(self, wanted: Wanted) -> tuple[StoredMatrix | None, dict[str, str]]:
+        return find_matrix(self.tensors, wanted, self._encodings(wanted))
+
+    def _encodings(self, wanted: Wanted) -> list[Encoding]:
+        return self.quantization.encodings_of(wanted.named("{module}")) if self.quantization else []
+
+
+def _parent(name: str) -> str:
+    return name.removesuffix(".weight").rpartition(".")[0]

@@ -1,109 +1,129 @@
-"""A source is a weight that has been found but not read. It knows its form on the devices, and reads one's share."""
+"""A source is a weight that has been found but not read. It knows its form on the devices, and fills one's share."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tpu_serve.checkpoint import encoding
+from tpu_serve.checkpoint import numbers
+from tpu_serve.checkpoint.formats.encoding import FP8
+from tpu_serve.checkpoint.schemes import Storage
+from tpu_serve.checkpoint.stored import StoredMatrix
 from tpu_serve.checkpoint.tensors import FLOATS, Tensor
 from tpu_serve.errors import CheckpointError
 from tpu_serve.sharding.mesh import sharded
 from tpu_serve.sharding.specs import MatrixSpec, VectorSpec
-from tpu_serve.weight import Scheme, Weight
+from tpu_serve.weight import NIBBLES, Weight
 
-ROWS_AT_ONCE = 512  # keeps the temporaries of a conversion in the cache
+Task = Callable[[], None]
+
+VALUES_IN_A_TASK = 2**22
+VALUES_AT_ONCE = 2**18  # keeps the temporaries of a conversion in the cache
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """Where one projection of one expert lies."""
 
-    values: Tensor
-    scales: Tensor | None
-    expert: int | None  # its index, if the tensor holds all experts
+    matrix: StoredMatrix
+    expert: int
     first_row: int
 
-    def read(self, rows: range, dtype: str) -> tuple[encoding.Values, encoding.Scales | None]:
-        """Whole rows, as values of `dtype`. Floats may be left in the file's type."""
-        ours = slice(self.first_row + rows.start, self.first_row + rows.stop)
-        values = self.values.mapped()[ours if self.expert is None else (self.expert, ours)]
-        if dtype in FLOATS:
-            return values, None
-        if self.scales is None:
-            values, scales = encoding.quantize(values, dtype if dtype == "int8" else "float8_e4m3fn")
-        else:
-            stored = self.scales.mapped()
-            if self.expert is not None and stored.size > 1:
-                stored = stored[self.expert]
-            scales = np.broadcast_to(stored.ravel(), self.values.shape[-2])[ours].astype(np.float32)
-        if not np.isfinite(scales).all():
-            raise CheckpointError(f"{(self.scales or self.values).name} holds NaN or infinity")
-        if dtype != "int8" and encoding.has_fp8_nan(values):
-            raise CheckpointError(f"{self.values.name} holds NaN")
-        return encoding.to_e4m3b11(values, scales) if dtype == "float8_e4m3b11fnuz" else (values, scales)
+
+class _Target(NamedTuple):
+    """Views of a device's buffers, by output."""
+
+    values: np.ndarray
+    scales: np.ndarray | None
+    zeros: np.ndarray | None
 
 
 @dataclass(frozen=True)
 class MatrixSource:
     spec: MatrixSpec
     pieces: tuple[tuple[Piece, ...], ...]  # by part, then by expert; none for dummy weights
-    scheme: Scheme
-    buffer_dtype: str
-    alignment: int
+    storage: Storage
 
     def abstract(self, mesh: Mesh, layers: int) -> Weight:
-        groups, outputs, inputs = self._local_shape
-        input_axis, output_axis = (3, 2) if self.scheme.outputs_first else (2, 3)
-        shape = [layers, groups, 0, 0]
-        shape[input_axis], shape[output_axis] = inputs, outputs
-        split: int | None
-        if self.spec.experts and self.spec.experts.spans:
-            split, scales_split = 1, 1
-        elif self.spec.parts[0].share.spans:
-            split, scales_split = output_axis, 3
-        else:
-            split, scales_split = (input_axis if self.spec.inputs.spans else None), None
-        scales = sharded(mesh, (layers, groups, 1, outputs), np.float32, scales_split)
-        return self._weight(sharded(mesh, shape, self.buffer_dtype, split), scales)
+        spec, storage = self.spec, self.storage
+        groups = spec.experts.width if spec.experts else 1
 
-    def read(self, device: int) -> Weight:
-        groups, outputs, inputs = self._local_shape
-        outputs_first = self.scheme.outputs_first
-        values = np.zeros((1, groups, *((outputs, inputs) if outputs_first else (inputs, outputs))), self.scheme.dtype)
-        scales = np.zeros((1, groups, 1, outputs), np.float32)
-        by_output = values[0] if outputs_first else values[0].swapaxes(1, 2)
-        columns = self.spec.inputs.span(device)
+        def array(inputs: tuple[int, ...], dtype: Any) -> Any:
+            sides = (storage.outputs, inputs[0]) if storage.scheme.outputs_first else (*inputs, storage.outputs)
+            output_axis, input_axis = (2, 3) if storage.scheme.outputs_first else (1 + len(sides), 2)
+            axes = [(1, spec.experts), (output_axis, spec.parts[0].share), (input_axis, spec.inputs)]
+            split = next((axis for axis, share in axes if share and share.spans), None)
+            return sharded(mesh, (layers, groups, *sides), dtype, split)
+
+        values = array((storage.inputs // (NIBBLES if storage.scheme.dtype == "int4" else 1),), storage.buffer_dtype)
+        scales = array((storage.blocks, 1), np.float32) if storage.blocks else None
+        padding = storage.outputs - sum(part.share.width for part in spec.parts)
+        return Weight(values, scales, scales if storage.has_zeros else None, storage.scheme, padding=padding)
+
+    def tasks(self, device: int, out: Any, layer: int) -> Iterator[Task]:
+        """Together they fill one layer of a device's zeroed buffers."""
+        columns, scheme = self.spec.inputs.span(device), self.storage.scheme
+        values = out.values if scheme.dtype == "int4" else out.values.view(scheme.dtype)
+
+        def by_output(array: np.ndarray | None, group: int) -> Any:
+            if array is None or scheme.outputs_first:
+                return None if array is None else array[layer, group]
+            return array[layer, group].reshape(-1, self.storage.outputs).T
+
+        step = max(VALUES_IN_A_TASK // self.spec.inputs.size, 1)
         for group, expert in enumerate(self.spec.experts.span(device) if self.spec.experts else [0]):
-            offset = 0
+            whole, offset = [by_output(array, group) for array in (values, out.scales, out.zeros)], 0
             for part, pieces in zip(self.spec.parts, self.pieces, strict=True):
-                span = part.share.span(device)
-                for done in range(0, len(span), ROWS_AT_ONCE):
-                    rows, row_scales = pieces[expert].read(span[done : done + ROWS_AT_ONCE], self.scheme.dtype)
-                    target = slice(offset + done, offset + done + len(rows))
-                    by_output[group, target, : len(columns)] = rows[:, columns.start : columns.stop]
-                    if row_scales is not None:
-                        scales[0, group, 0, target] = row_scales
+                span = part.share.span(device) if columns else range(0)
+                for done in range(0, len(span), step):
+                    target = _Target(*(None if array is None else array[offset + done :] for array in whole))  # type: ignore[arg-type]
+                    yield partial(self._fill, target, pieces[expert], span[done : done + step], columns, not done)
                 offset += part.share.width
-        return self._weight(values.view(self.buffer_dtype), scales)
 
-    @property
-    def _outputs(self) -> int:
-        return sum(part.share.width for part in self.spec.parts)
+    def _fill(self, target: _Target, piece: Piece, span: range, columns: range, verify: bool) -> None:
+        matrix, dtype = piece.matrix, self.storage.scheme.dtype
+        rows = range(piece.first_row + span.start, piece.first_row + span.stop)
+        if verify:
+            matrix.verify(piece.expert)
+        if matrix.scales or dtype in FLOATS:
+            values, scales = matrix.values.read(piece.expert, rows, columns), self._scales(target, piece, rows, columns)
+        else:
+            values, scales = read_quantized(matrix, piece.expert, rows, dtype if dtype == "int8" else FP8)
+            values = values[:, columns.start : columns.stop]
+        if matrix.dtype == FP8 and numbers.has_fp8_nan(values):
+            raise CheckpointError(f"{matrix.values.tensor.name} holds NaN")
+        if dtype == "float8_e4m3b11fnuz":
+            values, scales = numbers.to_e4m3b11(values, scales)
+        values = numbers.pack_nibbles(values) if dtype == "int4" else values
+        numbers.copy(target.values[: len(rows), : values.shape[1]], values)
+        if target.scales is not None:
+            target.scales[: len(rows), : scales.shape[1]] = scales
 
-    @property
-    def _padding(self) -> int:
-        return -self._outputs % self.alignment
+    def _scales(self, target: _Target, piece: Piece, rows: range, columns: range) -> np.ndarray:
+        """It fills in the zero points too."""
+        matrix = piece.matrix
+        starts = np.array(columns[:: self.storage.inputs // max(self.storage.blocks, 1)])
+        if target.zeros is not None and matrix.zeros:
+            target.zeros[: len(rows), : len(starts)] = matrix.read_blocks(matrix.zeros, piece.expert, rows, starts)
+        if matrix.scales:
+            return matrix.read_blocks(matrix.scales, piece.expert, rows, starts)
+        return np.ones((1, len(starts)), np.float32)
 
-    @property
-    def _local_shape(self) -> tuple[int, int, int]:
-        groups = self.spec.experts.width if self.spec.experts else 1
-        return groups, self._outputs + self._padding, self.spec.inputs.width
 
-    def _weight(self, values: Any, scales: Any) -> Weight:
-        return Weight(values, None if self.scheme.dtype in FLOATS else scales, self.scheme, padding=self._padding)
+def read_quantized(matrix: StoredMatrix, expert: int, rows: range, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    """Whole rows of a plain matrix, so that the result does not depend on how the devices then divide them."""
+    plain = matrix.values.read(expert, rows, range(matrix.values.form.shape[2]))
+    values, scales = np.empty(plain.shape, dtype), np.empty((len(plain), 1), np.float32)
+    step = max(VALUES_AT_ONCE // plain.shape[1], 1)
+    for start in range(0, len(plain), step):
+        ours = slice(start, start + step)
+        values[ours], scales[ours] = numbers.quantize(plain[ours], dtype)
+    if not np.isfinite(scales).all():
+        raise CheckpointError(f"{matrix.values.tensor.name} holds NaN or infinity")
+    return values, scales
 
 
 @dataclass(frozen=True)
@@ -115,10 +135,14 @@ class VectorSource:
         width = sum(part.share.width for part in self.spec.parts)
         return sharded(mesh, (layers, width), np.float32, 1 if self.spec.parts[0].share.spans else None)
 
-    def read(self, device: int) -> np.ndarray:
-        parts = []
+    def tasks(self, device: int, out: np.ndarray, layer: int) -> Iterator[Task]:
+        yield partial(self._fill, out[layer], device)
+
+    def _fill(self, out: np.ndarray, device: int) -> None:
         for part, tensor in zip(self.spec.parts, self.tensors, strict=True):
-            span = part.share.span(device)
-            values = tensor.mapped()[span.start : span.stop].astype(np.float32)
-            parts.append(np.pad(values, (0, part.share.width - len(span))))
-        return np.concatenate(parts)[None]
+            span, first = part.share.span(device), part.share.size * part.places[0].part
+            if span:
+                out[: len(span)] = tensor.flat(first + span.start, first + span.stop)
+            if not np.isfinite(out[: len(span)]).all():
+                raise CheckpointError(f"{tensor.name} holds NaN or infinity")
+            out = out[part.share.width :]

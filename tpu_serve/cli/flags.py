@@ -4,7 +4,8 @@ import argparse
 import json
 import re
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -15,6 +16,7 @@ from tpu_serve.config import EngineConfig
 
 Reader = dict[str, Any]  # options of `add_argument`
 
+SEVERAL: Reader = {"nargs": "+", "action": "extend"}
 SHORT = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 
@@ -36,7 +38,7 @@ def add_flags(
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     fitting = {"type": lambda text: None if text in ("auto", "-1") else _integer(text)}
-    add_flags(parser, "engine", EngineConfig, readers={"max_model_len": fitting})
+    add_flags(parser, "engine", EngineConfig, readers={"max_model_len": fitting, "allowed_media_domains": SEVERAL})
 
 
 def json_value() -> Reader:
@@ -47,13 +49,27 @@ def given(arguments: argparse.Namespace, settings: type[BaseModel]) -> dict[str,
     return {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
 
 
-def with_dashes(words: list[str]) -> list[str]:
-    """vLLM takes --max_model_len for --max-model-len."""
-    parts = (word.partition("=") for word in words)
-    return [
-        (flag.replace("_", "-") if flag.startswith("--") and " " not in flag else flag) + equals + value
-        for flag, equals, value in parts
-    ]
+def in_plain_spelling(words: list[str]) -> Iterator[str]:
+    """vLLM takes --max_model_len for --max-model-len, and --flag.key 1 for --flag '{"key": 1}'."""
+    remaining = iter(words)
+    for word in remaining:
+        if not (match := re.fullmatch(r"(--[\w-]+)(?:\.(\w+))?(=.*)?", word, re.DOTALL)):
+            yield word
+            continue
+        flag, key, value = match[1].replace("_", "-"), match[2], match[3] or ""
+        if key:
+            value = value[1:] if value else next(remaining, "")
+            with suppress(ValueError):
+                value = json.loads(value)
+            value = f"={json.dumps({key: value})}"
+        yield flag + value
+
+
+class _Merge(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: Any = None) -> None:
+        if not isinstance(value, dict):
+            parser.error(f"{flag} takes a JSON object")
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | value)
 
 
 def _reader(annotation: Any) -> Reader:
@@ -65,7 +81,7 @@ def _reader(annotation: Any) -> Reader:
     if get_origin(kind) is list:
         return _reader(get_args(kind)[0]) | {"action": "append"}
     if get_origin(kind) is dict or is_dataclass(kind):
-        return json_value()
+        return json_value() | {"action": _Merge}
     return {"type": _integer if kind is int else kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
 
 

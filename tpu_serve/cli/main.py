@@ -5,14 +5,15 @@ import os
 import sys
 from typing import NoReturn
 
-from tpu_serve.cli import bench, serve, text
-from tpu_serve.cli.flags import with_dashes
+from tpu_serve.cli import bench, convert, serve, text
+from tpu_serve.cli.flags import in_plain_spelling
 from tpu_serve.errors import TpuServeError
 
 COMMANDS = [
     (serve.serve, serve.add_serve_flags),
     (text.generate, text.add_generate_flags),
     (text.chat, text.add_chat_flags),
+    (convert.convert, convert.add_convert_flags),
     (bench.bench, bench.add_bench_flags),
 ]
 
@@ -34,7 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
-    arguments, unknown = parser.parse_known_args(with_dashes(words))
+    arguments, unknown = parser.parse_known_args(list(in_plain_spelling(words)))
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:  # a value may be a key
         parser.error(f"there is no flag {', '.join(flags)}")
     if unknown:

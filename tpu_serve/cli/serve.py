@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpu_serve.cli.flags import add_engine_flags, add_flags, given, json_value
+from tpu_serve.cli.flags import SEVERAL, add_engine_flags, add_flags, given, json_value
 from tpu_serve.cli.vllm_flags import add_vllm_flags, report_ignored
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import ConfigError, TpuServeError
@@ -53,8 +53,7 @@ def keys_from_environment() -> list[str]:
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same, as a flag.")
-    several = {"nargs": "+", "action": "extend"}
-    readers = {"served_model_name": several, "api_key": several, "allowed_origins": json_value()}
+    readers = {"served_model_name": SEVERAL, "api_key": SEVERAL, "allowed_origins": json_value()}
     add_flags(parser, "server", ServerConfig, readers=readers)
     add_engine_flags(parser)
     parser.add_argument(

@@ -21,7 +21,8 @@ IGNORED = {
     "--enable-prompt-tokens-details": "usage always has the cached tokens",
     "--disable-log-stats --disable-uvicorn-access-log --uvicorn-log-level=": "the log has no such lines; see /metrics",
     "--api-server-count= --disable-frontend-multiprocessing": "the server is one process",
-    "--limit-mm-per-prompt= --mm-processor-cache-gb= --disable-mm-preprocessor-cache": "the models read only text",
+    "--mm-processor-cache-gb= --disable-mm-preprocessor-cache": "the prefix cache is the only one for images",
+    "--mm-encoder-tp-mode=": "the vision tower is split as the decoder is",
     "--model-impl=": "each family has one implementation",
     "--grpc": "gRPC is always served, on --grpc-port",
     "--device=": "JAX finds the devices; JAX_PLATFORMS chooses among them",
@@ -34,6 +35,7 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--enable-lora --lora-modules=": ((), "merge the adapter into the checkpoint"),
     "--speculative-config= --speculative-model=": ((), "leave it out; the output is the same"),
     "--kv-transfer-config=": ((), "run prefill and decode on the same server"),
+    "--allowed-local-media-path=": ((), "requests cannot name the server's files; send data URLs"),
     "--tokenizer=": ((), "put the tokenizer's files into the model's folder"),
     "--tokenizer-mode=": (("auto", "hf"), "the model's tokenizer.json is used"),
     "--hf-overrides= --rope-scaling= --rope-theta=": ((), "edit config.json in a copy of the model's folder"),
@@ -48,6 +50,7 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--additional-config=": ((), "each setting has a flag; see --quantization and --tensor-parallel-size"),
     "--config=": ((), "give the file's settings as flags"),
 }
+STORED_FORMATS = ("compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16")
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
@@ -64,8 +67,8 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
 def report_ignored(arguments: argparse.Namespace) -> None:
     for flag, reason in dict(arguments.ignored).items():
         logger.warning("%s is ignored: %s.", flag, reason)
-    if getattr(arguments, "quantization", None) == "compressed-tensors":
-        logger.warning("--quantization compressed-tensors is ignored: a checkpoint's format is read from its config.")
+    if getattr(arguments, "quantization", None) in STORED_FORMATS:
+        logger.warning("--quantization %s is ignored: a checkpoint's format is in its config.", arguments.quantization)
         del arguments.quantization
 
 

@@ -5,10 +5,12 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import jax
 import numpy as np
 
+from tpu_serve.checkpoint.contents import download
 from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.intake import Intake
@@ -32,9 +34,11 @@ class Engine:
         self.folder = Folder.find(model, config.revision, config.download_dir)
         self.config = config
         self.plan = plan = make_plan(self.folder, config, find_devices())
-        self.intake = Intake(self.folder, config, plan.family.vocab_size, plan.paging.max_model_len)
+        self.intake = Intake(self.folder, config, plan)
         for note in plan.notes:
             logger.info(note)
+        if config.load_format != "dummy":
+            download(self.folder)
         self.runner = Runner(plan, config)
         self.scheduler = self._new_scheduler()
         self._unfinished: dict[Completion, None] = {}  # in order of arrival
@@ -88,7 +92,23 @@ class Engine:
         first, last = completion.unscored.start, min(completion.unscored.stop, end)
         targets = request.prompt[first + 1 : last + 1]
         tokens = completion.tokens[start:end]
-        return Work(tokens, start, completion.pages, draw, targets, first - start, params.prompt_logprobs or 0)
+        work = Work(tokens, start, completion.pages, draw, targets, first - start, params.prompt_logprobs or 0)
+        return self._with_images(work, completion) if request.images else work
+
+    def _with_images(self, work: Work, completion: Completion) -> Work:
+        """An image is encoded when a step first reaches it, so one that the prefix cache covers never is."""
+        request, start, end = completion.request, work.start, work.start + len(work.tokens)
+        features = []
+        for image in request.images:
+            first, last = max(start, image.span.start), min(end, image.span.stop)
+            if first < last and self.plan.imaging:
+                if image.features is None:
+                    image.features = self.runner.encode_image(self.plan.imaging, image.pixels)
+                features.append((first - start, image.features[:, first - image.span.start : last - image.span.start]))
+            if end >= image.span.stop and completion is request.completions[-1]:
+                image.features = None
+        shifts: Any = request.position_shifts
+        return work._replace(position_shifts=shifts.take(range(start, end), axis=0, mode="clip"), features=features)
 
     def _commit(self, chunks: list[Chunk[Completion]], works: list[Work], output: StepOutput) -> list[Request]:
         target_scores = _rows(output.target_scores)

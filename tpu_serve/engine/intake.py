@@ -4,16 +4,20 @@ import itertools
 import random
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.grammar import Grammars
+from tpu_serve.engine.images import ImageReader
 from tpu_serve.engine.reasoning import THOUGHT_TAGS, Thought, thought_after
 from tpu_serve.engine.request import Request
 from tpu_serve.engine.tokenizer import Tokenizer
 from tpu_serve.errors import CheckpointError, ConfigError, RequestError, TpuServeError
 from tpu_serve.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from tpu_serve.runner.plan import Plan
 
 Prompt = str | Mapping[str, Any]
 
@@ -24,7 +28,9 @@ DEFAULTS["max_new_tokens"] = "max_tokens"
 class Intake:
     """Any thread may use it, while the engine steps."""
 
-    def __init__(self, folder: Folder, config: EngineConfig, vocab_size: int, max_model_len: int) -> None:
+    def __init__(self, folder: Folder, config: EngineConfig, plan: "Plan") -> None:
+        vocab_size, max_model_len = plan.family.vocab_size, plan.paging.max_model_len
+        self.images = ImageReader(plan.imaging, config, max_model_len)
         self.tokenizer = tokenizer = None if config.skip_tokenizer_init else Tokenizer(folder.path)
         self.vocab_size, self.max_model_len = vocab_size, max_model_len
         self._seeds, self._ids = random.Random(config.seed), itertools.count()
@@ -33,7 +39,8 @@ class Intake:
             raise ConfigError("reasoning_parser needs the tokenizer, but skip_tokenizer_init is set")
         generation = folder.read_json("generation_config.json", required=False)
         self.defaults = _defaults(generation, config)
-        ends = [generation.get("eos_token_id", folder.read_json("config.json").get("eos_token_id"))]
+        settings = plan.family.settings(folder.read_json("config.json"))
+        ends = [generation.get("eos_token_id", settings.get("eos_token_id"))]
         ends.append(tokenizer.pretrained.eos_token_id if tokenizer else None)
         listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
         self.end_tokens = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
@@ -60,6 +67,7 @@ class Intake:
             raise RequestError(f"sampling parameters must be a SamplingParams, not a {type(params).__name__}")
         params = SamplingParams(**dict(params or self.defaults))  # a copy, which the caller's later edits cannot reach
         text, tokens, salt = self._read(prompt)
+        tokens, images = self.images.expand(tokens, None if isinstance(prompt, str) else prompt.get("multi_modal_data"))
         room = self.max_model_len - len(tokens)
         if not tokens:
             raise RequestError("the prompt is empty")
@@ -98,14 +106,15 @@ class Intake:
             matcher=matcher,
             thought=thought,
             cache_salt=salt,
+            images=images,
         )
 
     def _read(self, prompt: Prompt) -> tuple[str | None, list[int], bytes]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields:
             raise RequestError("a prompt must be a string, or a dict with 'prompt' or 'prompt_token_ids'")
-        if unknown := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-            raise RequestError(f"a prompt of this model cannot have {', '.join(sorted(map(repr, unknown)))}")
+        if unknown := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
+            raise RequestError(f"a prompt cannot have {', '.join(sorted(map(repr, unknown)))}")
         text, tokens, salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt") or ""
         if not isinstance(salt, str):
             raise RequestError(f"cache_salt must be a string, not a {type(salt).__name__}")

@@ -12,8 +12,8 @@ from tqdm.auto import tqdm
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.engine import Engine
 from tpu_serve.engine.intake import Prompt
+from tpu_serve.engine.messages import Conversation
 from tpu_serve.engine.request import Request
-from tpu_serve.engine.tokenizer import Conversation
 from tpu_serve.errors import ConfigError, RequestError, TpuServeError
 from tpu_serve.notes import show_notes
 from tpu_serve.outputs import RequestOutput
@@ -75,7 +75,7 @@ class LLM:
     ) -> dict[str, Any]:
         """A conversation as a prompt for `generate` or `stream`."""
         intake = self._engine.intake
-        tokenizer = intake.require_tokenizer("chat")
+        tokenizer, data = intake.require_tokenizer("chat"), intake.images.data_of(messages)
         text = tokenizer.render_chat(
             messages,
             chat_template=chat_template,
@@ -85,7 +85,7 @@ class LLM:
             variables=chat_template_kwargs,
         )
         tokens = tokenizer.encode(text, intake.max_model_len, add_special_tokens=False)
-        return {"prompt": text, "prompt_token_ids": tokens}
+        return {"prompt": text, "prompt_token_ids": tokens} | ({"multi_modal_data": data} if data else {})
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None

@@ -11,9 +11,9 @@ def first_key(salt: bytes) -> bytes:
     return hashlib.blake2s(salt).digest()
 
 
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+def page_key(previous: bytes, tokens: Sequence[int], marks: bytes) -> bytes:
     """Stands for a page's tokens and all before them. It is cryptographic, so no prompt can pose as another."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(previous + array("i", tokens).tobytes() + marks).digest()
 
 
 class PagePool:

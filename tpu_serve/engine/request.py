@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from tpu_serve.engine.detokenizer import Detokenizer
 from tpu_serve.engine.grammar import Guide
+from tpu_serve.engine.images import PromptImage, position_shifts
 from tpu_serve.engine.reasoning import Thought
 from tpu_serve.engine.scheduler import Sequence
 from tpu_serve.engine.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class Request:
     matcher: LLMatcher | None  # at the start of the output
     thought: Thought
     cache_salt: bytes
+    images: list[PromptImage]
     started_at: float | None = None  # when it was first scheduled
     error: TpuServeError | None = None  # why a completion failed
 
@@ -37,6 +39,8 @@ class Request:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if self.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
+        self.image_marks = {image.span.start: image.digest for image in self.images}
+        self.position_shifts = position_shifts(self.images, len(self.prompt)) if self.images else None
         self.completions = [Completion(self, index) for index in range(self.params.n)]
 
     @property
@@ -57,7 +61,7 @@ class Request:
 
 class Completion(Sequence):
     def __init__(self, request: Request, index: int) -> None:
-        super().__init__(list(request.prompt), request.cache_salt)
+        super().__init__(list(request.prompt), request.cache_salt, request.image_marks)
         self.request, self.seed = request, request.seed + index
         self.guide = request.matcher and Guide(request.matcher)
         self._detokenizer = request.tokenizer and Detokenizer(

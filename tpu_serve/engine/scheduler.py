@@ -5,6 +5,7 @@ preemption are all the next tokens that are not yet computed. The oldest sequenc
 """
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from tpu_serve.engine.page_pool import PagePool, first_key, page_key
 class Sequence:
     tokens: list[int]
     salt: bytes = b""  # only sequences with the same salt share pages
+    marks: Mapping[int, bytes] = field(default_factory=dict)  # by position, what the tokens from there do not show
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
@@ -123,5 +125,6 @@ class Scheduler(Generic[S]):
         keys, size = sequence.page_keys, self._page_size
         for index in range(len(keys), end // size):
             previous = keys[-1] if keys else first_key(sequence.salt)
-            keys.append(page_key(previous, sequence.tokens[index * size : (index + 1) * size]))
+            marks = b"".join(mark for position, mark in sequence.marks.items() if position // size == index)
+            keys.append(page_key(previous, sequence.tokens[index * size : (index + 1) * size], marks))
         return keys[start // size : end // size]

@@ -1,18 +1,15 @@
 """Text to tokens, through the model's own tokenizer and chat template. No code of the model's is run."""
 
 import inspect
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.engine.messages import Conversation, for_template
 from tpu_serve.errors import CheckpointError, ConfigError, RequestError
-
-Conversation = Sequence[Mapping[str, Any]]
-
-ROLES = ("system", "user", "assistant", "tool")
 
 
 class Tokenizer:
@@ -27,6 +24,10 @@ class Tokenizer:
             self.pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+        if not self.pretrained.chat_template:  # a model with images may keep it with its processor
+            self.pretrained.chat_template = (
+                Folder(folder).read_json("chat_template.json", required=False).get("chat_template")
+            )
         self.core = self.pretrained.backend_tokenizer
         self.core.no_truncation()  # some files carry the settings of their training run
         self.core.no_padding()
@@ -83,7 +84,7 @@ class Tokenizer:
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}")
         try:
             rendered, _ = render_jinja_template(
-                conversations=[[_for_template(message, template) for message in messages]],
+                conversations=[[for_template(message, template) for message in messages]],
                 tools=tools,
                 chat_template=template,
                 add_generation_prompt=add_generation_prompt,
@@ -107,49 +108,3 @@ def check_template(template: str) -> None:
         render_jinja_template(conversations=[], chat_template=template)
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"the chat template is not valid Jinja, on line {error.lineno}: {error}") from None
-
-
-def _for_template(message: Any, template: str) -> dict[str, Any]:
-    """A message in OpenAI's format, as templates expect it."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("each message must be a dict with a role and a content")
-    fields = {name: value for name, value in message.items() if value is not None}
-    fields["role"] = _role(message["role"], template)
-    fields["content"] = text_of(fields.get("content", "" if message["role"] in ("assistant", "tool") else None))
-    if "reasoning" in fields:
-        fields.setdefault("reasoning_content", fields["reasoning"])
-    if "tool_calls" in fields:
-        fields["tool_calls"] = [_with_parsed_arguments(call) for call in fields["tool_calls"]]
-    return fields
-
-
-def _role(role: str, template: str) -> str:
-    """Most templates drop a message whose role they do not know."""
-    if role in ROLES or f'"{role}"' in template or f"'{role}'" in template:
-        return role
-    if role == "developer":
-        return "system"
-    raise RequestError(f"the chat template knows no role {role!r}; use {', '.join(ROLES)}")
-
-
-def text_of(content: Any) -> str:
-    if isinstance(content, list):
-        for part in content:
-            if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-                kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-                raise RequestError(f"this model reads only text, but a message has a part of type {kind!r}")
-        return "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError("a message's content must be a string or a list of text parts")
-    return content
-
-
-def _with_parsed_arguments(call: Any) -> dict[str, Any]:
-    try:
-        arguments = call["function"].get("arguments") or {}
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-        return {**call, "function": {**call["function"], "arguments": {**parsed}}}
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise RequestError(
-            "each of a message's tool_calls needs a function whose arguments are a JSON object"
-        ) from None

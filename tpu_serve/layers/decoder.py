@@ -1,24 +1,40 @@
 """A decoder-only model: an embedding, blocks and a head. The vocabulary is split over the devices."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from tpu_serve.layers.attention import Attention
 from tpu_serve.layers.context import Context
 from tpu_serve.layers.feed_forward import Mlp, Moe
 from tpu_serve.layers.norm import RmsNorm
 from tpu_serve.layers.rope import Rope
+from tpu_serve.layers.vision import VisionTower
 from tpu_serve.ops.attention import Pool, plan_writes
 from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.matmul import grouped_matmul
 from tpu_serve.pallas_kernels.ragged import RaggedBatch
 from tpu_serve.sharding.mesh import all_sum, first_local
 from tpu_serve.weight import Weight, reinterpret, select_layer
+
+
+class Seen(NamedTuple):
+    """What images bring to a step."""
+
+    is_image: Bool[Array, " tokens"]
+    features: Float[Array, "levels tokens hidden"]  # an embedding, then what is added after each of the first layers
+    position_shifts: Int32[Array, "tokens 3"]
+
+    def embed(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+        return jnp.where(self.is_image[:, None], self.features[0], x)
+
+    def add(self, x: Float[Array, "tokens hidden"], layer: Int32[Array, ""]) -> Float[Array, "tokens hidden"]:
+        due = (layer + 1 < len(self.features)) & self.is_image.any()
+        return lax.cond(due, lambda: x + jnp.where(self.is_image[:, None], self.features[layer + 1], 0), lambda: x)
 
 
 class Embedding(struct.PyTreeNode):
@@ -71,18 +87,28 @@ class Decoder(struct.PyTreeNode):
     blocks: tuple[Block, ...]  # declared, one for each layer; loaded, one for each stacked run of alike layers
     head: Head
     rope: Rope = struct.field(pytree_node=False)
+    vision: VisionTower | None = None  # a program of its own runs it
 
     def __call__(
-        self, tokens: Int32[Array, " tokens"], pool: Pool, batch: RaggedBatch, backend: Backend, dtype: Any
+        self,
+        tokens: Int32[Array, " tokens"],
+        pool: Pool,
+        batch: RaggedBatch,
+        seen: Seen | None,
+        backend: Backend,
+        dtype: Any,
     ) -> tuple[Float[Array, "tokens hidden"], Pool]:
         _, positions = batch.locate(len(tokens))
+        positions = positions[:, None] + (seen.position_shifts if seen else 0)
         once = plan_writes(batch, len(tokens), pool, backend), self.rope.at(positions)
         context = Context(backend, batch, *lax.optimization_barrier(once))  # or XLA sinks them into the layers' loop
 
         def run_layer(stack: Block, first: int, carry: tuple[Array, Pool], index: Array) -> tuple[Any, None]:
-            return select_layer(stack, index)(*carry, first + index, context), None
+            x, pool = select_layer(stack, index)(*carry, first + index, context)
+            return (seen.add(x, first + index) if seen else x, pool), None
 
-        carry, first = (self.embedding(tokens, dtype), pool), 0
+        x = self.embedding(tokens, dtype)
+        carry, first = (seen.embed(x) if seen else x, pool), 0
         for stack in self.blocks:
             depth = len(stack.attention_norm.scale)
             carry, _ = lax.scan(partial(run_layer, stack, first), carry, jnp.arange(depth))

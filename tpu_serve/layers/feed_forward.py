@@ -1,12 +1,11 @@
 """The gated feed-forward layer, dense or as a mixture of experts."""
 
-import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float
 
 from tpu_serve.layers.context import Context
+from tpu_serve.layers.routers import Router
 from tpu_serve.ops.matmul import grouped_matmul
 from tpu_serve.sharding.mesh import all_sum, first_local
 from tpu_serve.weight import Weight
@@ -17,28 +16,19 @@ class Mlp(struct.PyTreeNode):
     down: Weight
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context) -> Float[Array, "tokens hidden"]:
-        return all_sum(context.linear(context.linear(x, self.gate_up, gated=True), self.down))
+        return all_sum(self.own_part(x, context))
 
-
-class SoftmaxRouter(struct.PyTreeNode):
-    weight: Weight
-    top_k: int = struct.field(pytree_node=False)
-    renormalize: bool = struct.field(pytree_node=False)
-
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> tuple[Float32[Array, "tokens top_k"], Int32[Array, "tokens top_k"]]:
-        logits = context.linear(x, self.weight, out_dtype=jnp.float32)
-        best, experts = lax.top_k(logits, self.top_k)
-        return jnp.exp(best - jax.nn.logsumexp(best if self.renormalize else logits, axis=1, keepdims=True)), experts
+    def own_part(self, x: Float[Array, "tokens hidden"], context: Context) -> Float[Array, "tokens hidden"]:
+        return context.linear(context.linear(x, self.gate_up, gated=True), self.down)
 
 
 class Moe(struct.PyTreeNode):
     """Each device computes its own experts, or its slice of all, for every token. One sum follows: no all-to-all."""
 
-    router: SoftmaxRouter
+    router: Router
     gate_up: Weight
     down: Weight
+    shared: Mlp | None  # for every token
     experts: int = struct.field(pytree_node=False)
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context) -> Float[Array, "tokens hidden"]:
@@ -58,4 +48,5 @@ class Moe(struct.PyTreeNode):
 
         # With the choices outermost, their sum adds whole tiles.
         rows = jnp.where(ours.T[..., None], rows[jnp.argsort(order).reshape(tokens, top_k).T], 0)
-        return all_sum((rows * shares.T[..., None]).sum(0).astype(x.dtype))
+        routed = (rows * shares.T[..., None]).sum(0)
+        return all_sum((routed + self.shared.own_part(x, context) if self.shared else routed).astype(x.dtype))

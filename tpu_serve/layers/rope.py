@@ -1,4 +1,4 @@
-"""Rotary position embeddings, on the two halves of a head."""
+"""Rotary position embeddings, on two halves of a head's first features."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,17 +13,23 @@ class Rotation(NamedTuple):
     sin: Float32[Array, "tokens 1 half"]
 
     def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        half = self.cos.shape[-1]
+        first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
 @dataclass(frozen=True)
 class Rope:
-    theta: float
-    head_dim: int
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    axes: tuple[int, ...] | None = None  # the coordinate that each frequency follows, where a position has several
 
-    def at(self, positions: Int32[Array, " tokens"]) -> Rotation:
-        frequencies = self.theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
-        angles = positions.astype(jnp.float32)[:, None, None] * frequencies.astype(np.float32)
-        return Rotation(jnp.cos(angles), jnp.sin(angles))
+    def at(self, positions: Int32[Array, "tokens coordinates"]) -> Rotation:
+        along = positions if self.axes is None else jnp.choose(np.array(self.axes), positions.T[..., None], mode="clip")
+        angles = along.astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
+        return Rotation(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
+
+
+def frequencies(theta: float, width: int) -> Float[np.ndarray, " half"]:
+    return theta ** -(np.arange(0, width, 2) / width)

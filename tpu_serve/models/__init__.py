@@ -3,22 +3,36 @@
 from typing import Any
 
 from tpu_serve.errors import CheckpointError
+from tpu_serve.models.dense import Llama, Qwen2, Qwen3
 from tpu_serve.models.family import Family
+from tpu_serve.models.glm4_moe import Glm4Moe
 from tpu_serve.models.granite_moe import GraniteMoe
+from tpu_serve.models.mixtral import Mixtral
 from tpu_serve.models.qwen3_moe import Qwen3Moe
+from tpu_serve.models.qwen3_vl_moe import Qwen3VlMoe
 from tpu_serve.validation import reported_as
 
 FAMILIES: dict[str, type[Family]] = {
+    "Glm4MoeForCausalLM": Glm4Moe,
     "GraniteMoeForCausalLM": GraniteMoe,
+    "LlamaForCausalLM": Llama,
+    "MixtralForCausalLM": Mixtral,
+    "Qwen2ForCausalLM": Qwen2,
+    "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VlMoe,
 }
 
 
 def parse_family(config: dict[str, Any]) -> Family:
-    names = config.get("architectures")
+    names, known = config.get("architectures"), f"the supported architectures are {', '.join(FAMILIES)}"
     name = str(names[0]) if isinstance(names, list) and names else None
-    if name not in FAMILIES:
+    family = FAMILIES.get(name or "")
+    # A config may keep auto_map from before transformers knew its model. Then its type is one of ours.
+    if config.get("auto_map") and not (family and config.get("model_type") == family.model_type):
+        raise CheckpointError(f"{name} needs the remote code in config.json's auto_map, which is never run; {known}")
+    if not family:
         problem = f"the architecture {name!r} is not supported" if name else "config.json names no architectures"
-        raise CheckpointError(f"{problem}; the supported ones are {', '.join(FAMILIES)}")
+        raise CheckpointError(f"{problem}; {known}")
     with reported_as(CheckpointError, "config.json"):
-        return FAMILIES[name].model_validate(config)
+        return family.model_validate(config)

@@ -2,15 +2,16 @@
 
 from typing import Literal
 
-from tpu_serve.layers.decoder import Block, Decoder
+from tpu_serve.layers.decoder import Decoder
 from tpu_serve.layers.feed_forward import Mlp, Moe
-from tpu_serve.models.family import Family
+from tpu_serve.models.moe_family import MoeFamily
 from tpu_serve.sharding.rules import Rules
 from tpu_serve.validation import Count
 
 
-class Qwen3Moe(Family):
-    intermediate_size: Count
+class Qwen3Moe(MoeFamily):
+    model_type = "qwen3_moe"
+
     moe_intermediate_size: Count
     norm_topk_prob: bool = False
     decoder_sparse_step: Count = 1
@@ -18,19 +19,14 @@ class Qwen3Moe(Family):
     use_sliding_window: Literal[False] = False
 
     def declare(self, rules: Rules) -> Decoder:
-        return self.decoder(rules, [self._block(rules, index) for index in range(self.num_hidden_layers)])
-
-    def _block(self, rules: Rules, index: int) -> Block:
-        layer = f"model.layers.{index}"
-        return Block(
-            self.norm(f"{layer}.input_layernorm"),
-            self.attention(rules, f"{layer}.self_attn", scale=self.head_size**-0.5, qk_norm=True),
-            self.norm(f"{layer}.post_attention_layernorm"),
-            self._feed_forward(rules, f"{layer}.mlp", index),
-        )
+        blocks = [
+            self.block(rules, layer, self._feed_forward(rules, f"{layer}.mlp", index), qk_norm=True)
+            for index, layer in enumerate(self.layers)
+        ]
+        return self.decoder(rules, blocks)
 
     def _feed_forward(self, rules: Rules, module: str, index: int) -> Mlp | Moe:
         if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
-            return self.mlp(rules, module, self.intermediate_size)
+            return self.mlp(rules, module)
         router = self.router(f"{module}.gate.weight", renormalize=self.norm_topk_prob)
-        return self.moe(rules, module, self.moe_intermediate_size, router)
+        return self.moe(rules, [module], self.moe_intermediate_size, router)

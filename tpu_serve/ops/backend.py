@@ -29,6 +29,8 @@ class Backend:
 
     def buffer_dtype(self, dtype: str) -> str:
         """The type of a large buffer whose elements mean `dtype`."""
+        if dtype == "int4":
+            return "int32"
         return bits_dtype(dtype) if self.platform == "cpu" and self.kernels != "pallas" else dtype
 
     def is_fast(self, dtype: str) -> bool:

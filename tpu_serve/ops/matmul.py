@@ -1,5 +1,6 @@
 """The matrix product, for experts and dense layers alike: a dense layer is a single group."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.cpu import calls as cpu
 from tpu_serve.pallas_kernels import grouped_matmul as tpu
 from tpu_serve.pallas_kernels.ragged import group_visits, pad_rows, round_up
-from tpu_serve.weight import Weight, quantize_rows, reinterpret
+from tpu_serve.weight import NIBBLES, Weight, quantize_rows, reinterpret
 
 
 def grouped_matmul(
@@ -31,6 +32,7 @@ def grouped_matmul(
     """
     out_dtype = out_dtype or x.dtype
     rows_per_group = rows_per_group or max(len(x) // weight.groups, 1)
+    x = jnp.pad(x, ((0, 0), (0, weight.inputs - x.shape[1])))
     if backend.kernels == "pallas" and backend.chip:
         return tpu.grouped_matmul(
             x,
@@ -77,17 +79,31 @@ def _reference(
 
 
 def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array, ""]) -> Float[Array, "rows outputs"]:
-    values = reinterpret(weight.values[weight.layer, group], weight.scheme.dtype)
-    row_scales = None
+    def matrix(stack: Array) -> Array:
+        own = stack[weight.layer, group]
+        return own if weight.scheme.outputs_first else own.reshape(-1, weight.outputs).T
+
+    values, row_scales = matrix(weight.values), None
+    if weight.scheme.dtype == "int4":
+        values = (values[..., None] << (28 - 4 * jnp.arange(NIBBLES)) >> 28).reshape(len(values), -1)
+    else:
+        values = reinterpret(values, weight.scheme.dtype)
     if weight.scheme.quantize_activations:
         x, row_scales = quantize_rows(x, weight.scheme.dtype)
         x = x.astype(jnp.bfloat16)  # which holds every 8-bit value exactly
-    y = jnp.einsum(
-        "mk,nk->mn" if weight.scheme.outputs_first else "mk,kn->mn",
-        x,
-        values.astype(x.dtype),
+    values = values.astype(x.dtype).reshape(len(values), weight.blocks, -1)
+    if weight.zeros is not None:
+        values -= matrix(weight.zeros)[..., None].astype(x.dtype)
+    multiply = partial(
+        jnp.einsum,
         precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT,
         preferred_element_type=jnp.float32,
     )
-    y = y if weight.scales is None else y * weight.scales[weight.layer, group]
+    x = x.reshape(len(x), weight.blocks, -1)
+    if weight.scales is None:
+        y = multiply("mbk,nbk->mn", x, values)
+    elif len(x) <= x.shape[2] or weight.blocks == 1:  # scale whichever is smaller: the blocks' products, or the weights
+        y = (multiply("mbk,nbk->bmn", x, values) * matrix(weight.scales).T[:, None]).sum(0)
+    else:
+        y = multiply("mbk,nbk->mn", x.astype(jnp.float32), values * matrix(weight.scales)[..., None])
     return y if row_scales is None else y * row_scales

@@ -8,9 +8,12 @@ Loops. The grid is (panel, visit), where a visit is a group and a row tile that 
 group without rows has no visit and is never read. A block whose index does not change is not fetched again, so each
 panel of a group is read once. Within a visit, MXU-wide strips of columns are widened, multiplied and scaled in
 turn, so that the vector work on one strip overlaps the matmul of the next.
+
+Scales. A block of whole lanes is multiplied on its own, and its product is scaled, so the weights stay exact. Narrower
+blocks would leave the MXU mostly idle, so their weights are scaled first, and rounded to the activations' type.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -18,7 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from tpu_serve.chips import LANES, MIB, Chip
 from tpu_serve.pallas_kernels.ragged import group_visits, pad_rows, round_up
@@ -43,18 +46,24 @@ def grouped_matmul(
     halves = 2 if gated else 1
     outputs = weight.outputs // halves
     tile_rows = min(max(pl.next_power_of_2(rows_per_group), MIN_TILE_ROWS), MAX_TILE_ROWS, round_up(rows, 16))
-    tile_columns = _tile_columns(outputs, halves * inputs * weight.values.dtype.itemsize, chip)
+    tile_columns = _tile_columns(outputs, halves * weight.values.shape[2] * weight.values.dtype.itemsize, chip)
     row_tiles, panels = pl.cdiv(rows, tile_rows), pl.cdiv(outputs, tile_columns)
 
     offsets, visits = group_visits(group_sizes, tile_rows, row_tiles)
 
     def panel_of(array: Array, half: int) -> pl.BlockSpec:
+        whole = array.shape[2:-1]
         return pl.BlockSpec(
-            (None, None, array.shape[2], tile_columns),
-            lambda panel, visit, layer, _, group, __: (layer[0], group[visit], 0, half * panels + panel),
+            (None, None, *whole, tile_columns),
+            lambda panel, visit, layer, _, group, __: (
+                layer[0],
+                group[visit],
+                *[0] * len(whole),
+                half * panels + panel,
+            ),
         )
 
-    operands = [weight.values] if weight.scales is None else [weight.values, weight.scales]
+    operands = [array for array in (weight.values, weight.scales, weight.zeros) if array is not None]
     if not interpret:  # XLA would otherwise copy any stack that fits into VMEM, whole, for each layer
         operands = [pltpu.with_memory_space_constraint(array, pltpu.HBM) for array in operands]
     out = pl.pallas_call(
@@ -114,14 +123,8 @@ def _kernel(
     if quantize_activations:
         x, row_scales = quantize_rows(x, halves[0][0].dtype.name)
 
-    def product(columns: slice, values_ref: Any, scales_ref: Any = None) -> Array:
-        y = jnp.dot(
-            x,
-            values_ref[:, columns].astype(x.dtype),
-            preferred_element_type=jnp.int32 if x.dtype == jnp.int8 else jnp.float32,
-            precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT,
-        ).astype(jnp.float32)
-        y = y if scales_ref is None else y * scales_ref[:, columns]
+    def product(columns: slice, *refs: Any) -> Array:
+        y = _product(x, columns, *refs)
         return y if row_scales is None else y * row_scales
 
     for start in range(0, tile_columns, strip):
@@ -133,3 +136,40 @@ def _kernel(
         row = first_row + lax.broadcasted_iota(jnp.int32, y.shape, 0)
         ours = (row >= offsets[group]) & (row < offsets[group + 1])
         out_ref[:, columns] = jnp.where(ours, y, out_ref[:, columns].astype(jnp.float32)).astype(out_ref.dtype)
+
+
+def _product(
+    x: Shaped[Array, "rows inputs"], columns: slice, values_ref: Any, scales_ref: Any = None, zeros_ref: Any = None
+) -> Float32[Array, "rows strip"]:
+    blocks = 1 if scales_ref is None else scales_ref.shape[0]
+
+    def part(index: int, parts: int, length: int) -> slice:
+        return slice(index * length // parts, (index + 1) * length // parts)
+
+    def values(index: int, parts: int, dtype: Any) -> Array:
+        stored = values_ref[part(index, parts, values_ref.shape[0]), columns]
+        return (pltpu.bitcast(stored, jnp.int4) if stored.dtype == jnp.int32 else stored).astype(dtype)
+
+    if blocks > 1 and x.shape[1] // blocks % LANES:
+        wide = values(0, 1, jnp.float32)
+        wide = wide.reshape(blocks, -1, wide.shape[1])
+        wide = wide if zeros_ref is None else wide - zeros_ref[:, :, columns]
+        return _dot(x, (wide * scales_ref[:, :, columns]).reshape(x.shape[1], -1).astype(x.dtype))
+
+    def of_block(block: int) -> Array:
+        weights = values(block, blocks, x.dtype)
+        if zeros_ref is not None:  # bfloat16 holds the difference of two bytes exactly
+            weights -= zeros_ref[block, :, columns].astype(x.dtype)
+        y = _dot(x[:, part(block, blocks, x.shape[1])], weights)
+        return y if scales_ref is None else y * scales_ref[block, :, columns]
+
+    return reduce(jnp.add, map(of_block, range(blocks)))
+
+
+def _dot(x: Shaped[Array, "rows inputs"], weights: Shaped[Array, "inputs strip"]) -> Float32[Array, "rows strip"]:
+    return jnp.dot(
+        x,
+        weights,
+        preferred_element_type=jnp.int32 if x.dtype == jnp.int8 else jnp.float32,
+        precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT,
+    ).astype(jnp.float32)

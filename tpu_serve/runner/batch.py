@@ -22,6 +22,8 @@ class Work(NamedTuple):
     targets: Sequence[int] = ()  # prompt tokens to score, each of which follows one of `tokens`
     first_scored: int = 0  # the index in `tokens` of the one that precedes the first target
     top_count: int = 0  # likeliest tokens to report with each target
+    position_shifts: Int32[np.ndarray, "tokens 3"] | None = None  # if the sequence has images
+    features: Sequence[tuple[int, np.ndarray]] = ()  # of the images among `tokens`, each with the index of its first
 
 
 class Batch(NamedTuple):
@@ -34,6 +36,8 @@ class Batch(NamedTuple):
     target_rows: Int32[Array, " tokens"]
     targets: Int32[Array, " tokens"]
     target_top_counts: Int32[Array, " tokens"]
+    is_image: Int32[Array, " tokens"] | None
+    position_shifts: Int32[Array, "tokens 3"] | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class BatchLayout:
     tokens: int
     sequences: int
     pages_per_sequence: int
+    has_images: bool
 
     def fields(self) -> Batch:
         def field(*shape: int, dtype: str = "int32") -> Any:
@@ -49,7 +54,8 @@ class BatchLayout:
         tokens, sequences = field(self.tokens), field(self.sequences)
         ragged = RaggedBatch(field(self.sequences + 1), sequences, field(self.sequences, self.pages_per_sequence))
         draws = Draws(*(field(self.sequences, dtype=dtype) for dtype in DRAW_DTYPES))
-        return Batch(tokens, ragged, field(), sequences, draws, field(), tokens, tokens, tokens)
+        images = (tokens, field(self.tokens, 3)) if self.has_images else (None, None)
+        return Batch(tokens, ragged, field(), sequences, draws, field(), tokens, tokens, tokens, *images)
 
     @property
     def size(self) -> int:
@@ -82,6 +88,10 @@ class BatchLayout:
                 ours = slice(scored, scored := scored + len(work.targets))
                 batch.target_rows[ours] = offset + work.first_scored + np.arange(len(work.targets))
                 batch.targets[ours], batch.target_top_counts[ours] = work.targets, work.top_count
+            if work.position_shifts is not None:
+                batch.position_shifts[offset:end] = work.position_shifts
+            for first, features in work.features:
+                batch.is_image[offset + first :][: features.shape[1]] = 1
             offset = end
         batch.ragged.query_offsets[len(works) :] = offset
         batch.draw_count[...], batch.target_count[...] = len(draws), scored

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
+from jaxtyping import Array, Shaped
 
-from tpu_serve.checkpoint.compressed_tensors import QuantizationConfig, parse_quantization
+from tpu_serve.checkpoint.contents import read_contents
 from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.formats import parse_quantization
+from tpu_serve.checkpoint.formats.encoding import Quantization
 from tpu_serve.checkpoint.loading import abstract_weights, stack_layers
-from tpu_serve.checkpoint.matching import QUANTIZED_ON_LOAD, Matcher
-from tpu_serve.checkpoint.tensors import read_headers
+from tpu_serve.checkpoint.matching import Matcher
+from tpu_serve.checkpoint.schemes import QUANTIZED_ON_LOAD
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import ConfigError
 from tpu_serve.layers.decoder import Decoder
@@ -20,6 +24,7 @@ from tpu_serve.models.family import Family
 from tpu_serve.ops.attention import Pool, pool_width
 from tpu_serve.ops.backend import Backend, choose_backend
 from tpu_serve.runner.capacity import Paging, StepLimits, plan_paging, step_limits
+from tpu_serve.runner.imaging import Imaging, read_imaging
 from tpu_serve.runner.sampling import MASK_BITS, Adjustments, Masks
 from tpu_serve.sharding.mesh import bytes_per_device, make_mesh, sharded
 from tpu_serve.sharding.rules import Rules
@@ -34,11 +39,13 @@ class State(NamedTuple):
     pool: Pool
     adjustments: Adjustments
     masks: Masks
+    features: Shaped[Array, "levels tokens hidden"] | None  # of the step's image tokens
 
 
 @dataclass(frozen=True)
 class Plan:
     family: Family
+    imaging: Imaging | None
     mesh: Mesh
     backend: Backend
     dtype: str
@@ -60,8 +67,9 @@ def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> P
     backend = choose_backend(config.kernels, devices[0].platform, devices[0].device_kind)
     rules = Rules(mesh.size, backend.alignment, config.enable_expert_parallel)
 
-    tensors = None if config.load_format == "dummy" else read_headers(folder.weight_files())
-    sources, skipped = Matcher(tensors, quantization, config, backend).match(family.declare(rules))
+    imaging = read_imaging(folder, family, config)
+    contents = None if config.load_format == "dummy" else read_contents(folder)
+    sources, skipped = Matcher(contents, quantization, config, backend).match(family.declare(rules), family.unused)
     stacks = stack_layers(sources, mesh)
     weights = abstract_weights(stacks, mesh)
 
@@ -76,11 +84,15 @@ def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> P
     local_vocab = rules.vocabulary(family.vocab_size).width
     adjustments = Adjustments.abstract(mesh, limits.sequences, local_vocab)
     masks: Any = sharded(mesh, (limits.sequences, local_vocab // MASK_BITS), "uint32", split_axis=1)
-    scratch = _scratch_bytes(family, limits, local_vocab)
-    budget = _pool_budget(config, backend, mesh, bytes_per_device((weights, adjustments, masks)), scratch)
+    features: Any = None
+    scratch = _scratch_bytes(family, limits, local_vocab, mesh.size)
+    if imaging:
+        features = sharded(mesh, (imaging.levels, limits.tokens, family.hidden_size), backend.buffer_dtype(dtype))
+        scratch = max(scratch, _encoder_bytes(imaging, config.max_model_len or family.context_length, mesh.size, dtype))
+    budget = _pool_budget(config, backend, mesh, bytes_per_device((weights, adjustments, masks, features)), scratch)
     token_bytes = bytes_per_device(pool(1, 1))
-    paging = plan_paging(config, backend, limits.sequences, family.max_position_embeddings, budget, token_bytes)
-    state = State(pool(paging.pages, paging.page_size), adjustments, masks)
+    paging = plan_paging(config, backend, limits.sequences, family.context_length, budget, token_bytes)
+    state = State(pool(paging.pages, paging.page_size), adjustments, masks, features)
 
     notes = [
         f"Running {backend} on {mesh.size} {backend.platform} device(s): {_arithmetic(weights, dtype)}. Each holds "
@@ -88,32 +100,41 @@ def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> P
         f"({paging.pages * paging.page_size} tokens).",
         *skipped,
     ]
-    if not config.max_model_len and paging.max_model_len < family.max_position_embeddings:
+    if not config.max_model_len and paging.max_model_len < family.context_length:
         notes.append(
-            f"max_model_len is {paging.max_model_len}, not the model's {family.max_position_embeddings}, "
-            "to fit the KV cache."
+            f"max_model_len is {paging.max_model_len}, not the model's {family.context_length}, to fit the KV cache."
         )
     if "gpu_memory_utilization" in config.model_fields_set and backend.platform == "cpu":
         notes.append("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
-    return Plan(family, mesh, backend, dtype, limits, paging, stacks, weights, state, scratch, tuple(notes))
+    given = config.model_fields_set & {"limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains"}
+    notes += [f"{name} has no effect, as this model reads only text." for name in sorted(given) if not imaging]
+    return Plan(family, imaging, mesh, backend, dtype, limits, paging, stacks, weights, state, scratch, tuple(notes))
 
 
-def _check_quantization(config: EngineConfig, stored: QuantizationConfig | None) -> None:
+def _check_quantization(config: EngineConfig, stored: Quantization | None) -> None:
     if stored and config.quantization:
-        dtypes = {group.weights.dtype for group in stored.config_groups.values()}
+        dtypes = {group.encodings[0].dtype for group in stored.groups}
         if dtypes != {QUANTIZED_ON_LOAD[config.quantization]}:
             raise ConfigError(
                 f"quantization is {config.quantization!r}, but the checkpoint is quantized already, to "
-                f"{' and '.join(sorted(dtypes))}; leave it unset"
+                f"{' and '.join(sorted(dtypes)) or 'its KV cache'}; leave it unset"
             )
     if config.quantize_activations and not (stored or config.quantization):
         raise ConfigError("quantize_activations needs 8-bit weights; set quantization to 'int8' or 'fp8'")
 
 
-def _scratch_bytes(family: Family, limits: StepLimits, local_vocab: int) -> int:
-    """A few float32 copies of the two largest temporaries: the rows sent to experts, and the logits."""
-    routed = limits.tokens * (family.num_experts_per_tok + 2) * family.hidden_size
-    return 4 * (3 * routed + 12 * limits.logit_rows * local_vocab)
+def _scratch_bytes(family: Family, limits: StepLimits, local_vocab: int, devices: int) -> int:
+    """A few float32 copies of the largest temporaries: the feed-forward layer's rows, and the logits."""
+    widest = max((family.rows_per_token + 2) * family.hidden_size, family.intermediate_size // devices)
+    return 4 * (3 * limits.tokens * widest + 12 * limits.logit_rows * local_vocab)
+
+
+def _encoder_bytes(imaging: Imaging, max_model_len: int, devices: int, dtype: str) -> int:
+    """Likewise, for the largest image: some rows of a patch's width, this device's hidden units, and the features."""
+    vision, tokens = imaging.vision, imaging.buckets(max_model_len)[-1]
+    of_patch = 10 * vision.hidden_size + 2 * (vision.intermediate_size + 3 * vision.hidden_size) // devices
+    of_token = vision.spatial_merge_size**2 * of_patch + 2 * imaging.levels * vision.out_hidden_size
+    return tokens * of_token * jnp.dtype(dtype).itemsize
 
 
 def _pool_budget(config: EngineConfig, backend: Backend, mesh: Mesh, resident: int, scratch: int) -> int:

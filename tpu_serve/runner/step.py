@@ -10,12 +10,13 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int32
 
-from tpu_serve.layers.decoder import Decoder
+from tpu_serve.layers.decoder import Decoder, Seen
 from tpu_serve.runner.batch import Batch, BatchLayout
 from tpu_serve.runner.logprobs import Scores, score
 from tpu_serve.runner.plan import Plan, State
 from tpu_serve.runner.sampling import Draws, sample
 from tpu_serve.sharding.mesh import put_rows, sharded
+from tpu_serve.weight import reinterpret
 
 
 class StepOutput(NamedTuple):
@@ -25,13 +26,13 @@ class StepOutput(NamedTuple):
 
 
 def batch_layout(plan: Plan, bucket: int) -> BatchLayout:
-    return BatchLayout(bucket, min(bucket, plan.limits.sequences), plan.paging.pages_per_sequence)
+    return BatchLayout(bucket, min(bucket, plan.limits.sequences), plan.paging.pages_per_sequence, bool(plan.imaging))
 
 
 def compile_step(plan: Plan, bucket: int) -> jax.stages.Compiled:
     """Needs no weights, and no real devices."""
     layout = batch_layout(plan, bucket)
-    arguments = (plan.weights, plan.state, sharded(plan.mesh, [layout.size], jnp.int32))
+    arguments = (plan.weights.replace(vision=None), plan.state, sharded(plan.mesh, [layout.size], jnp.int32))
     specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
 
     def step(weights: Decoder, state: State, packed: Int32[Array, " size"]) -> tuple[State, StepOutput]:
@@ -43,7 +44,11 @@ def compile_step(plan: Plan, bucket: int) -> jax.stages.Compiled:
 
 
 def _step(plan: Plan, weights: Decoder, state: State, batch: Batch) -> tuple[State, StepOutput]:
-    hidden, pool = weights(batch.tokens, state.pool, batch.ragged, plan.backend, plan.dtype)
+    seen = None
+    if state.features is not None and batch.is_image is not None and batch.position_shifts is not None:
+        features = reinterpret(state.features[:, : len(batch.tokens)], plan.dtype)
+        seen = Seen(batch.is_image > 0, features, batch.position_shifts)
+    hidden, pool = weights(batch.tokens, state.pool, batch.ragged, seen, plan.backend, plan.dtype)
 
     def draw(in_use: Array, rows: Array, draws: Draws) -> tuple[Array, Scores]:
         logits = weights.head(hidden[rows], in_use, plan.backend)

@@ -46,6 +46,7 @@ Source = str | list[int] | Chat
 
 class Call(Strict):
     sources: list[Any]  # each a Source; the engine's intake checks token ids
+    images: list[bytes] = []  # for the placeholders in a prompt that is no chat
     sampling: dict[str, Any] = {}  # what the caller set; the model's defaults fill in the rest
     default_max_tokens: int | None = None  # if neither gives one
     add_special_tokens: bool | None = None  # unset: to text, but not to a chat, whose template has them

@@ -19,6 +19,7 @@ STOP_TOKENS = 1024
 BIASES = 2**16
 LOGPROBS = 2**23  # over all positions and sequences
 GRAMMAR_CHARACTERS = 2**20
+PIXEL_BYTES_A_PLACE = 2**22  # in the queue, since a small file can decode to a large image
 TOKENIZED = 2**20  # tokens of a text that is counted or truncated, and so need not fit the model
 
 

@@ -51,7 +51,17 @@ class Preparer:
             limits.check("the number of log-probabilities", logprobs, limits.LOGPROBS, "lower max_tokens or n")
         return answers
 
-    def tokenize(self, source: Source, add_special_tokens: bool | None, at_most: int) -> tuple[str | None, list[int]]:
+    def tokenize(self, source: Source, add_special_tokens: bool | None) -> list[int]:
+        data = self._intake.images.data_of(source.messages) if isinstance(source, Chat) else {}
+        _, tokens = self._encode(source, add_special_tokens, limits.TOKENIZED)
+        return self._intake.images.expand(tokens, data)[0] if data else tokens
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        limits.check("the number of tokens", len(tokens), limits.TOKENIZED)
+        self._intake.check_tokens("the request", tokens)
+        return self._intake.require_tokenizer("text").decode(list(tokens))
+
+    def _encode(self, source: Source, add_special_tokens: bool | None, at_most: int) -> tuple[str | None, list[int]]:
         if isinstance(source, list):
             return None, source
         tokenizer = self._intake.require_tokenizer("text")
@@ -69,11 +79,6 @@ class Preparer:
             )
         return source, tokenizer.encode(source, at_most, add_special_tokens=add_special_tokens) if source else []
 
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        limits.check("the number of tokens", len(tokens), limits.TOKENIZED)
-        self._intake.check_tokens("the request", tokens)
-        return self._intake.require_tokenizer("text").decode(list(tokens))
-
     def _answers_to(self, source: Source, call: Call, params: SamplingParams, first_index: int) -> list[Answer]:
         chat, parser = source if isinstance(source, Chat) else None, self._config.tool_call_parser
         with_tools = chat if chat and may_call_tools(chat, parser) else None
@@ -84,8 +89,11 @@ class Preparer:
             length = len(repr(params.structured_outputs))
             limits.check("the length of the grammar", length * len(call.sources), limits.GRAMMAR_CHARACTERS)
 
+        data = self._intake.images.data_of(chat.messages) if chat else {"image": call.images}
+        if data.get("image") and call.truncate_prompt_tokens is not None:
+            raise RequestError("a prompt with images cannot be truncated")
         text, tokens = self._prompt(source, call, params)
-        prompt = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": call.cache_salt}
+        prompt = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": call.cache_salt, "multi_modal_data": data}
         may_think = True if chat else False if call.grammar_from_first_token else None
         request = self._intake.request(prompt, params, tags=TAGS if with_tools else (), may_think=may_think)
         answers = [Answer(first_index + i, request, score_only=call.score_only) for i in range(params.n)]
@@ -99,7 +107,7 @@ class Preparer:
 
     def _prompt(self, source: Source, call: Call, params: SamplingParams) -> tuple[str | None, list[int]]:
         kept, context = call.truncate_prompt_tokens, self._intake.max_model_len
-        text, tokens = self.tokenize(source, call.add_special_tokens, context if kept is None else limits.TOKENIZED)
+        text, tokens = self._encode(source, call.add_special_tokens, context if kept is None else limits.TOKENIZED)
         if kept == -1:
             kept = max(context - (params.max_tokens or 1), 1)
         return (text, tokens) if kept is None or len(tokens) <= kept else (None, tokens[len(tokens) - kept :])

@@ -80,6 +80,10 @@ class Service:
         self._take_places(sequences - job.places)
         job.places = sequences
         job.answers = await job.compute(self.preparer.answers, call, params)
+        pixels = sum(image.pixels.nbytes for answer in job.answers[:: params.n] for image in answer.request.images)
+        extra = min(pixels // limits.PIXEL_BYTES_A_PLACE, self._capacity - sequences)
+        self._take_places(extra)
+        job.places += extra
         job.queued_at = time.monotonic()
         for first in range(0, sequences, params.n):
             request = job.answers[first].request

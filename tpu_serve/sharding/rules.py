@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from tpu_serve.chips import LANES
 
+SMALLEST_GROUP = 32  # of inputs with a scale, in common use. A cut within one would multiply the scales
+
 
 @dataclass(frozen=True)
 class Share:
@@ -36,7 +38,7 @@ class Rules:
     expert_parallel: bool
 
     def split(self, size: int, multiple: int | None = None) -> Share:
-        multiple = multiple or self.alignment
+        multiple = multiple or (max(self.alignment, SMALLEST_GROUP) if self.devices > 1 else self.alignment)
         width = -(-size // (self.devices * multiple)) * multiple
         return Share(size, width, tuple(range(size)[i * width : (i + 1) * width] for i in range(self.devices)))
 

@@ -16,6 +16,7 @@ class Stored(NamedTuple):
     name: str
     part: int = 0
     parts: int = 1
+    kernel: tuple[int, ...] | None = None  # a convolution's shape for the inputs
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def outputs(share: Share, *places: str | Stored) -> Outputs:
     return Outputs(share, tuple(Stored(place) if isinstance(place, str) else place for place in places))
 
 
-Role = Literal["projection", "scores", "embedding"]  # only projections are quantized while loading
+Role = Literal["projection", "sensitive", "embedding"]  # only projections are quantized while loading
 
 
 @dataclass(frozen=True)

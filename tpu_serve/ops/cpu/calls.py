@@ -18,10 +18,11 @@ def grouped_matmul(
         x, row_scales = quantize_rows(x, weight.scheme.dtype)
     out = jax.ShapeDtypeStruct((len(x), weight.outputs // (2 if gated else 1)), jnp.float32)
     return jax.ffi.ffi_call("tpu_serve_grouped_matmul", out)(
-        x.astype(jnp.int16 if x.dtype == jnp.int8 else jnp.float32),
+        x.astype(jnp.int16 if x.dtype == jnp.int8 and weight.blocks == 1 else jnp.float32),
         row_scales,
         weight.values,
         absent if weight.scales is None else weight.scales,
+        absent if weight.zeros is None else weight.zeros,
         jnp.asarray(weight.layer),
         group_sizes,
     )

@@ -1,7 +1,8 @@
 // The grouped matmul for CPUs.
 //
 // Memory. Weights are [outputs, inputs], so each output is a dot product of two contiguous rows, and stay narrow until
-// they reach a register. Activations are floats, or 8-bit integers held in 16 bits.
+// they reach a register. Activations are floats, or 8-bit integers held in 16 bits. Blocks, and rows of int4,
+// are whole vectors.
 //
 // Loops. Threads claim (group, 64 outputs) in turn; a group without rows is never read. Within that, a register tile
 // of up to 3 rows by 4 outputs runs over the inputs. A row's sums are made in the same order in any batch.
@@ -27,7 +28,10 @@ template <> struct Arithmetic<int16_t, int8_t> {
   static Ints Products(const int16_t* x, Shorts weights) { return PairwiseProducts(Load<Shorts>(x), weights); }
 };
 
-template <typename X, typename W> struct GroupedMatmul {
+// One scale for an output multiplies its sum. Several multiply the weights, since the registers hold no second sum.
+enum class Scaling { kSums, kBlocks, kBlocksAndZeros };
+
+template <typename X, typename W, Scaling kScaling> struct GroupedMatmul {
   static constexpr int kPanel = 64, kTileRows = 3, kTileOutputs = 4;
   using Math = Arithmetic<X, W>;
   using Panel = float[kTileRows][kPanel];
@@ -35,10 +39,12 @@ template <typename X, typename W> struct GroupedMatmul {
   const X* x;
   const float* row_scales;  // or null
   const W* weights;         // one layer's
-  const float* scales;      // or null
+  const float* scales;      // [outputs, blocks], or null
+  const float* zeros;       // likewise
   float* out;
   int64_t inputs, outputs;
   int64_t weight_rows;  // twice the outputs if gated
+  int64_t blocks;
 
   void Run(xla::ffi::ThreadPool& pool, const int32_t* group_sizes, int64_t groups, int64_t rows) const {
     struct Group {
@@ -80,21 +86,27 @@ template <typename X, typename W> struct GroupedMatmul {
 
   template <int R, int N> void Tile(int64_t row, int64_t weight_row, int first, int64_t stride, Panel& y) const {
     const X* a = x + row * inputs;
-    const W* b = weights + (weight_row + first) * inputs;
+    int64_t row_length = inputs / kValuesEach<W>;
+    const W* b = weights + (weight_row + first) * row_length;
     typename Math::Sums sums[R][N] = {};
-    int64_t whole = inputs - inputs % Math::kStep;
-    for (int64_t k = 0; k < whole; k += Math::kStep) {
+    int64_t whole = inputs - inputs % Math::kStep, block_length = whole / blocks;
+    for (int64_t block = 0, k = 0; block < blocks; ++block) {
+      for (int64_t end = k + block_length; k < end; k += Math::kStep) {
 #pragma GCC unroll 4
-      for (int n = 0; n < N; ++n) {
-        auto w = Math::Weights(b + n * stride * inputs + k);
+        for (int n = 0; n < N; ++n) {
+          auto w = Math::Weights(b + n * stride * row_length + uint64_t(k) / kValuesEach<W>);
+          int64_t at = (weight_row + first + n * stride) * blocks + block;
+          if constexpr (kScaling == Scaling::kBlocksAndZeros) w -= zeros[at];
+          if constexpr (kScaling != Scaling::kSums) w *= scales[at];
 #pragma GCC unroll 4
-        for (int r = 0; r < R; ++r) sums[r][n] += Math::Products(a + r * inputs + k, w);
+          for (int r = 0; r < R; ++r) sums[r][n] += Math::Products(a + r * inputs + k, w);
+        }
       }
     }
 #pragma GCC unroll 4
     for (int n = 0; n < N; ++n) {
       int column = first + n * stride;
-      float scale = kUnit<W> * (scales ? scales[weight_row + column] : 1);
+      float scale = kUnit<W> * (kScaling == Scaling::kSums && scales ? scales[weight_row + column] : 1);
 #pragma GCC unroll 4
       for (int r = 0; r < R; ++r) {
         float sum = Sum(sums[r][n]);

@@ -1,5 +1,5 @@
 // Binds the kernels to XLA's foreign function interface, and picks each one's instance by its buffers' types.
-// Narrow floats arrive as their bits: bfloat16 as U16, and e4m3fn as U8.
+// Narrow floats arrive as their bits: bfloat16 as U16, and e4m3fn as U8. Eight int4 values make an S32.
 
 #include "grouped_matmul.h"
 #include "paged_attention.h"
@@ -12,28 +12,38 @@ using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 
 ffi::Error GroupedMatmulHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, F32 row_scales, ffi::AnyBuffer weights,
-                                F32 scales, S32 layer, S32 group_sizes, ffi::Result<F32> out) {
-  auto run = [&](auto x_type, auto weight_type) {
-    using X = decltype(x_type);
-    using W = decltype(weight_type);
-    int64_t groups = weights.dimensions()[1], weight_rows = weights.dimensions()[2], inputs = weights.dimensions()[3];
-    int64_t first_row = *layer.typed_data() * groups * weight_rows;
-    GroupedMatmul<X, W>{static_cast<const X*>(x.untyped_data()),
-                        row_scales.element_count() ? row_scales.typed_data() : nullptr,
-                        static_cast<const W*>(weights.untyped_data()) + first_row * inputs,
-                        scales.element_count() ? scales.typed_data() + first_row : nullptr,
-                        out->typed_data(),
-                        inputs,
-                        out->dimensions()[1],
-                        weight_rows}
+                                F32 scales, F32 zeros, S32 layer, S32 group_sizes, ffi::Result<F32> out) {
+  int64_t groups = weights.dimensions()[1], weight_rows = weights.dimensions()[2];
+  int64_t first_row = *layer.typed_data() * groups * weight_rows;
+  int64_t blocks = scales.element_count() ? scales.dimensions()[3] : 1;
+  auto run_as = [&](auto kernel) {
+    using Kernel = decltype(kernel);
+    Kernel{static_cast<decltype(Kernel::x)>(x.untyped_data()),
+           row_scales.element_count() ? row_scales.typed_data() : nullptr,
+           static_cast<decltype(Kernel::weights)>(weights.untyped_data()) + first_row * weights.dimensions()[3],
+           scales.element_count() ? scales.typed_data() + first_row * blocks : nullptr,
+           zeros.element_count() ? zeros.typed_data() + first_row * blocks : nullptr,
+           out->typed_data(),
+           x.dimensions()[1],
+           out->dimensions()[1],
+           weight_rows,
+           blocks}
         .Run(threads, group_sizes.typed_data(), groups, x.dimensions()[0]);
     return ffi::Error::Success();
   };
+  auto run = [&](auto weight_type) {
+    using W = decltype(weight_type);
+    if (zeros.element_count()) return run_as(GroupedMatmul<float, W, Scaling::kBlocksAndZeros>{});
+    if (blocks > 1) return run_as(GroupedMatmul<float, W, Scaling::kBlocks>{});
+    return run_as(GroupedMatmul<float, W, Scaling::kSums>{});
+  };
+  if (x.element_type() == ffi::S16) return run_as(GroupedMatmul<int16_t, int8_t, Scaling::kSums>{});
   switch (weights.element_type()) {
-    case ffi::F32: return run(float{}, float{});
-    case ffi::U16: return run(float{}, Bf16{});
-    case ffi::U8: return run(float{}, Fp8{});
-    case ffi::S8: return x.element_type() == ffi::S16 ? run(int16_t{}, int8_t{}) : run(float{}, int8_t{});
+    case ffi::F32: return run(float{});
+    case ffi::U16: return run(Bf16{});
+    case ffi::U8: return run(Fp8{});
+    case ffi::S8: return run(int8_t{});
+    case ffi::S32: return run(Nibbles{});
     default: return ffi::Error::InvalidArgument("no CPU kernel takes weights of this type");
   }
 }
@@ -74,6 +84,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_serve_grouped_matmul, GroupedMatmulHandler,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<F32>()
                                   .Arg<ffi::AnyBuffer>()
+                                  .Arg<F32>()
                                   .Arg<F32>()
                                   .Arg<S32>()
                                   .Arg<S32>()

@@ -15,6 +15,10 @@ typedef int16_t Shorts __attribute__((vector_size(32)));
 
 enum class Bf16 : uint16_t {};
 enum class Fp8 : uint8_t {};  // e4m3fn
+enum class Nibbles : int32_t {};  // eight int4 values
+
+template <typename T> constexpr int kValuesEach = 1;
+template <> constexpr int kValuesEach<Nibbles> = 8;
 
 // Widening an Fp8 leaves its exponent's bias that of a half float, so sums must be multiplied by this.
 template <typename T> constexpr float kUnit = 1;
@@ -28,6 +32,11 @@ template <typename V> inline V Load(const void* p) {
 
 inline Floats Splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
 inline Floats Widen(const float* p) { return Load<Floats>(p); }
+
+inline Floats Widen(const Nibbles* p) {
+  Ints word = Ints{} + int32_t(*p);
+  return __builtin_convertvector(word << Ints{28, 24, 20, 16, 12, 8, 4, 0} >> 28, Floats);
+}
 
 #ifdef __AVX2__
 

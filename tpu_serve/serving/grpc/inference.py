@@ -47,8 +47,7 @@ class Inference(InferenceServicer):
     async def Tokenize(self, request: pb.TokenizeRequest, _: ServicerContext) -> pb.TokenizeResponse:
         def respond() -> pb.TokenizeResponse:
             special = given(request).get("add_special_tokens")
-            _, tokens = self._service.preparer.tokenize(_source(request), special, limits.TOKENIZED)
-            return pb.TokenizeResponse(token_ids=tokens)
+            return pb.TokenizeResponse(token_ids=self._service.preparer.tokenize(_source(request), special))
 
         with self._service.open() as job:
             return await job.compute(respond)
@@ -71,6 +70,7 @@ class Inference(InferenceServicer):
             tool_call_parser=service.config.tool_call_parser,
             reasoning_parser=service.engine.config.reasoning_parser,
             server_version=version("tpu-serve"),
+            reads_images=bool(service.engine.plan.imaging),
         )
 
     def _call(self, request: Generation) -> Call:
@@ -81,7 +81,13 @@ class Inference(InferenceServicer):
             if "json" in form:
                 form["json"] = limits.parse_object("the JSON schema", form["json"])
         score_only = sampling.get("max_tokens") == 0 and "prompt_logprobs" in sampling
-        return Call(sources=[_source(request)], sampling=sampling, cache_salt=request.cache_salt, score_only=score_only)
+        return Call(
+            sources=[_source(request)],
+            images=given(request).get("images", []),
+            sampling=sampling,
+            cache_salt=request.cache_salt,
+            score_only=score_only,
+        )
 
 
 def _source(request: Generation | pb.TokenizeRequest) -> Source:
@@ -109,7 +115,12 @@ def _message(message: pb.Message) -> dict[str, Any]:
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
     ]
-    return given(message) | {"tool_calls": calls or None}
+    fields = given(message) | {"tool_calls": calls or None}
+    if fields.pop("parts", None):
+        if message.content:
+            raise RequestError("a message has both content and parts; give one")
+        fields["content"] = [{"type": part.WhichOneof("kind"), **given(part)} for part in message.parts]
+    return fields
 
 
 def _with_json(fields: dict[str, Any], name: str) -> dict[str, Any]:

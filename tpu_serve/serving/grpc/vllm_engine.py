@@ -135,7 +135,7 @@ async def _send(context: ServicerContext, responses: list[pb.GenerateResponse]) 
 
 def _call(request: pb.GenerateRequest) -> Call:
     if refused := given(request).keys() - HONOURED:
-        raise RequestError(f"{min(refused)} is not supported: this server takes text or token ids, and no KV transfer")
+        raise RequestError(f"{min(refused)} is not supported: this service takes only text or token ids")
     if request.data_parallel_rank:
         raise RequestError("data_parallel_rank must be 0: this server has one engine")
     sampling: dict[str, Any] = UNSET | given(request.sampling_params)

@@ -20,7 +20,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tpu_serve.serving import auth, limits
+from tpu_serve.serving import auth
 from tpu_serve.serving.errors import CallError, as_call_error
 from tpu_serve.serving.http import requests
 from tpu_serve.serving.http.replies import ChatWriter, CompletionWriter, Writer, error_body, event
@@ -185,7 +185,7 @@ async def _tokenize(service: Service, job: Job, body: bytes) -> Response:
     def respond() -> Response:
         asked, intake = requests.read_tokenize(body), service.engine.intake
         service.require_model(asked.model)
-        _, tokens = service.preparer.tokenize(asked.source, asked.add_special_tokens, limits.TOKENIZED)
+        tokens = service.preparer.tokenize(asked.source, asked.add_special_tokens)
         strings = (
             list(map(intake.require_tokenizer("text").core.id_to_token, tokens)) if asked.return_token_strs else None
         )

@@ -39,6 +39,7 @@ REFUSED: dict[str, tuple[Any, str]] = {  # the value that asks for nothing, and 
     "functions": ([], "use tools"),
     "function_call": ("none", "use tool_choice"),
     "modalities": (["text"], "the output is text"),
+    "mm_processor_kwargs": ({}, "start the server with --mm-processor-kwargs, or send a smaller image"),
     "prompt_embeds": (None, "send text or token ids"),
     "kv_transfer_params": ({}, "prefill and decode run on the same server"),
 }

@@ -1,0 +1,102 @@
+"""Loading's time and memory beside just reading the files, in one run: `python benchmarks/loading.py`.
+
+Each figure comes from a process of its own, with the files in the page cache, and the best of the rounds counts. Memory
+is the peak resident size during the load, less what was there before, and less the weights, which on a CPU lie in it.
+The deep checkpoint has the model's layers four times over.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+
+import jax
+from huggingface_hub import snapshot_download
+
+from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.loading import load_weights
+from tpu_serve.config import EngineConfig
+from tpu_serve.runner.plan import make_plan
+from tpu_serve.sharding.mesh import bytes_per_device
+
+WAYS = {
+    "read the files": None,
+    "load": {"in_place": True},
+    "load by layer": {"in_place": False},  # as for an accelerator
+    "load as INT8": {"in_place": True, "quantization": "int8"},
+}
+
+
+def kilobytes(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(folder: Path, way: str) -> dict[str, float]:
+    def read() -> int:
+        return sum(map(len, [file.read_bytes() for file in folder.glob("*.safetensors")]))
+
+    def load() -> int:
+        plan = make_plan(Folder(folder), EngineConfig(quantization=WAYS[way].get("quantization")), devices)
+        jax.block_until_ready(load_weights(plan.stacks, plan.mesh, WAYS[way]["in_place"], show_progress=False))
+        return bytes_per_device(plan.weights)
+
+    devices = jax.devices()
+    work: Callable[[], int] = load if WAYS[way] else read
+    before, start = kilobytes("VmRSS"), time.perf_counter()
+    held = work()
+    return {"seconds": time.perf_counter() - start, "extra": (1024 * (kilobytes("VmHWM") - before) - held) / 1e9}
+
+
+def write_deep(source: Path, out: Path) -> None:
+    from safetensors.torch import load_file, save_file
+
+    config = json.loads((source / "config.json").read_text())
+    depth, tensors = config["num_hidden_layers"], load_file(shutil.copy(source / "model.safetensors", out))
+    (out / "model.safetensors").rename(out / "0.safetensors")
+    for copy in range(1, 4):
+        numbered = (name.split(".", 3) for name in tensors if name.startswith("model.layers."))
+        moved = {f"model.layers.{int(parts[2]) + copy * depth}.{parts[3]}": ".".join(parts) for parts in numbered}
+        save_file({new: tensors[old] for new, old in moved.items()}, out / f"{copy}.safetensors")
+    (out / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4 * depth}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs=2, metavar=("FOLDER", "WAY"), help="measure one, and print JSON")
+    arguments = parser.parse_args()
+    if arguments.only:
+        print(json.dumps(measure(Path(arguments.only[0]), arguments.only[1])))
+        return
+    source = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "model.safetensors"]))
+    with tempfile.TemporaryDirectory() as deep:
+        print(f"{'':24}{'seconds':>9}{'x reading':>11}{'extra GB':>10}")
+        for name, folder in (("model", source), ("deep", Path(deep))):
+            if name == "deep":
+                write_deep(source, folder)
+            commands = {way: [sys.executable, __file__, "--only", folder, way] for way in WAYS}
+            rounds = [
+                {way: json.loads(subprocess.check_output(commands[way])) for way in WAYS}
+                for _ in range(arguments.rounds)
+            ]
+            best = {way: min(each[way]["seconds"] for each in rounds) for way in WAYS}
+            for way in WAYS:
+                extra = max(each[way]["extra"] for each in rounds)
+                print(
+                    f"{name:6}{way:18}{best[way]:9.2f}{best[way] / best['read the files']:11.2f}{extra:10.2f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Writers of quantized formats. `encode` gives a module's tensors, and the values that they stand for.
+
+compressed-tensors does all the rounding and the dequantizing, and the packing of its own format.
+"""
+
+import re
+
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+
+
+def rounded(matrix, arguments):
+    """Values, scales, zero points, and what they mean. The last block of a row or a column may be partial."""
+    if matrix.ndim == 3:
+        return map(torch.stack, zip(*(rounded(expert, arguments) for expert in matrix), strict=True))
+    height, width = matrix.shape
+    shapes = dict(
+        tensor=matrix.shape, channel=(1, width), group=(1, arguments.group_size), block=arguments.block_structure
+    )
+    rows, columns = shapes[arguments.strategy]
+    padded = torch.nn.functional.pad(matrix, (0, -width % columns, 0, -height % rows))
+    blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments)
+    scale = (scale * torch.empty_like(scale).uniform_(1, 1.3)).half().float()
+    values = quantize(padded, scale, zero, arguments, dtype=arguments.pytorch_dtype())
+    meant = dequantize(values, scale, zero, arguments, dtype=torch.float32)
+    return values[:height, :width], scale, zero, meant[:height, :width]
+
+
+class Compressed:
+    def __init__(self, kind, strategy, *, packed=False, activations=None, **numbers):
+        self.arguments = QuantizationArgs(**dict(num_bits=8, type=kind, strategy=strategy) | numbers)
+        self.format = "pack-quantized" if packed else f"{kind}-quantized"
+        usual = dict(strategy="tensor") if strategy == "tensor" else dict(strategy="token", dynamic=True)
+        self.activations = None if packed else QuantizationArgs(num_bits=8, type=kind, **activations or usual)
+
+    def scheme(self, target):
+        numbers = dict(weights=self.arguments, input_activations=self.activations)
+        return QuantizationScheme(targets=[target], format=self.format, **numbers)
+
+    @property
+    def section(self):
+        return section(self.format, self.scheme("Linear"))
+
+    def encode(self, name, matrix):
+        values, scale, zero, meant = rounded(matrix, self.arguments)
+        scale = scale.squeeze(-1) if self.arguments.strategy == "tensor" else scale
+        own = {name: values, f"{name}_scale": scale, f"{name}_zero_point": zero}
+        if self.format == "pack-quantized":
+            own[f"{name}_packed"] = pack_to_int32(own.pop(name), self.arguments.num_bits)
+            own[f"{name}_zero_point"] = pack_to_int32(zero, self.arguments.num_bits, packed_dim=0)
+            own[f"{name}_shape"] = torch.tensor(matrix.shape)
+        if self.arguments.symmetric:
+            del own[f"{name}_zero_point"]
+        if self.activations and not self.activations.dynamic and matrix.ndim == 2:
+            own[name.replace(".weight", ".input_scale")] = torch.tensor([0.02])
+            if not self.activations.symmetric:
+                own[name.replace(".weight", ".input_zero_point")] = torch.tensor([3], dtype=torch.int8)
+        return own, meant
+
+
+def section(name, *schemes):
+    groups = {f"group_{index}": scheme for index, scheme in enumerate(schemes)}
+    config = QuantizationConfig(config_groups=groups, format=name, quantization_status="compressed", ignore=["lm_head"])
+    return config.model_dump(mode="json")
+
+
+class Mixed:
+    """Formats by the pattern of a module's name; the last takes the rest, by class."""
+
+    def __init__(self, named, rest):
+        self.named, self.rest = named, rest
+        schemes = (stored.scheme(f"re:{pattern}") for pattern, stored in named.items())
+        self.section = section("mixed-precision", rest.scheme("Linear"), *schemes)
+
+    def encode(self, name, matrix):
+        module = name.removesuffix(".weight")
+        stored = next((stored for pattern, stored in self.named.items() if re.match(pattern, module)), self.rest)
+        return stored.encode(name, matrix)
+
+
+class Fp8:
+    def __init__(self, block=None):
+        self.inner = Compressed("float", "block", block_structure=block) if block else Compressed("float", "tensor")
+        self.section = dict(quant_method="fp8", fmt="e4m3", weight_block_size=block, modules_to_not_convert=["none"])
+
+    def encode(self, name, matrix):
+        own, meant = self.inner.encode(name, matrix)
+        if self.section["weight_block_size"]:
+            own[f"{name}_scale_inv"] = own.pop(f"{name}_scale")
+        return own, meant
+
+
+def words(codes, bits, order=None):
+    """Packs the last axis. `order` names the column that each place in a word holds, from the lowest."""
+    each = 32 // bits
+    columns = torch.nn.functional.pad(codes.long(), (0, -codes.shape[-1] % each)).unflatten(-1, (-1, each))
+    return (
+        sum(columns[..., column] << bits * place for place, column in enumerate(order or range(each)))
+        .int()
+        .contiguous()
+    )
+
+
+class Awq:
+    ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+
+    def __init__(self, group_size):
+        self.arguments = QuantizationArgs(num_bits=4, strategy="group", group_size=group_size, symmetric=False)
+        self.section = dict(quant_method="awq", bits=4, group_size=group_size, zero_point=True, version="GEMM")
+
+    def encode(self, name, matrix):
+        values, scale, zero, meant = rounded(matrix, self.arguments)
+        own = dict(
+            qweight=words(values.T + 8, 4, self.ORDER), qzeros=words(zero.T + 8, 4, self.ORDER), scales=scale.T.half()
+        )
+        return {name.replace(".weight", f".{leaf}"): tensor for leaf, tensor in own.items()}, meant
+
+
+class Gptq:
+    def __init__(self, bits, group_size, *, sym, version="gptq"):
+        grouping = dict(strategy="group", group_size=group_size) if group_size > 0 else dict(strategy="channel")
+        self.arguments = QuantizationArgs(num_bits=bits, symmetric=sym, **grouping)
+        self.section = dict(quant_method="gptq", bits=bits, group_size=group_size, sym=sym, checkpoint_format=version)
+
+    def encode(self, name, matrix):
+        values, scale, zero, meant = rounded(matrix, self.arguments)
+        bits, (outputs, inputs) = self.arguments.num_bits, matrix.shape
+        zero = zero.T.long() + 2 ** (bits - 1) - int(self.section["checkpoint_format"] == "gptq")
+        own = dict(
+            qweight=words(values.long() + 2 ** (bits - 1), bits).T,
+            qzeros=words(zero % 2**bits, bits),
+            scales=scale.T.half(),
+            g_idx=(torch.arange(inputs) // (self.arguments.group_size or inputs)).int(),
+            bias=torch.zeros(outputs).half(),
+        )
+        return {name.replace(".weight", f".{leaf}"): tensor for leaf, tensor in own.items()}, meant

@@ -1,0 +1,18 @@
+"""A folder's tensors, whichever way they are stored."""
+
+from tpu_serve.checkpoint import converted
+from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.safetensors_files import read_safetensors
+from tpu_serve.checkpoint.tensors import Contents
+
+
+def read_contents(folder: Folder) -> Contents:
+    return converted.read_converted(folder) if converted.is_converted(folder.path) else read_safetensors(folder)
+
+
+def download(folder: Folder) -> None:
+    """Fetches the weights of a model on the hub. It comes after the plan, so that a refusal is quick."""
+    if folder.repository:
+        folder.download(
+            converted.read_manifest(folder).files if converted.is_converted(folder.path) else folder.weight_files()
+        )

@@ -1,0 +1,73 @@
+"""The terms in which every format is described. A value is always `(stored - zero) * scale`."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from tpu_serve.errors import CheckpointError
+
+OUTPUTS, INPUTS = 0, 1
+FP8 = "float8_e4m3fn"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A module's tensors. In their names, {name} is that of the plain weight, and {module} is that without .weight."""
+
+    values: str = "{name}"
+    scales: tuple[str, ...] = ("{name}_scale", "{name}_scale_inv")  # despite its name, the second multiplies too
+    zeros: str = "{name}_zero_point"
+    group_index: str = "{name}_g_idx"
+    transposed: bool = False  # all are [inputs, outputs]
+    packed_along: int | None = None  # the values, in int32 words, unsigned. Zero points then are too, along the outputs
+    order: tuple[int, ...] | None = None  # the place in a word of each value, if not the lowest bits first
+    zeros_short_by: int = 0
+
+
+@dataclass(frozen=True)
+class Encoding:
+    layout: Layout
+    dtype: str  # int4, int8 or FP8
+    block: tuple[int | None, int | None]  # the outputs and the inputs that share a scale; None is all
+    symmetric: bool = True
+    meant_for_8bit_activations: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    encodings: Sequence[Encoding]  # a module has the first that its tensors fit
+    targets: Sequence[str] | None = None  # regular expressions; None is any module
+
+
+@dataclass(frozen=True)
+class Quantization:
+    groups: Sequence[Group]
+    ignore: Sequence[str]  # matters only without tensors: files leave modules plain without listing them
+
+    def encodings_of(self, module: str) -> list[Encoding]:
+        """A group that names the module rules. Names are often another library's, so without one, any group may."""
+        named = [group for group in self.groups if _matches(module, group.targets or ())]
+        groups = named[:1] or sorted(self.groups, key=lambda group: group.targets is not None)
+        return [encoding for group in groups for encoding in group.encodings]
+
+    def configured(self, module: str) -> Encoding | None:
+        """What the config alone says of a projection."""
+        targeted = any(group.targets is None or _matches(module, group.targets) for group in self.groups)
+        return self.encodings_of(module)[0] if targeted and not _matches(module, self.ignore) else None
+
+
+class Method(BaseModel):
+    """Its fields are those of `quantization_config`."""
+
+    @abstractmethod
+    def quantization(self) -> Quantization: ...
+
+
+def _matches(module: str, patterns: Sequence[str]) -> bool:
+    try:
+        return bool(patterns) and any(re.match(pattern, module) for pattern in patterns)
+    except re.error as error:
+        raise CheckpointError(f"quantization_config has the invalid pattern {error.pattern!r}: {error}") from None

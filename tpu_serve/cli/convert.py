@@ -1,0 +1,32 @@
+"""The `convert` command."""
+
+import argparse
+import os
+import signal
+from pathlib import Path
+
+from tpu_serve.cli.flags import add_flags, given
+from tpu_serve.config import EngineConfig
+from tpu_serve.errors import ConfigError
+from tpu_serve.validation import reported_as
+
+SETTINGS = {"quantization", "revision", "download_dir", "use_tqdm_on_load"}
+
+
+def convert(arguments: argparse.Namespace) -> int:
+    """Write a model as an Orbax checkpoint that loads on any mesh and chip, quantizing it if asked."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # it needs no accelerator, and must not take one from a server
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
+    from tpu_serve.checkpoint import conversion
+
+    with reported_as(ConfigError):
+        config = EngineConfig(**given(arguments, EngineConfig))
+    conversion.convert(arguments.model, arguments.out, config, arguments.overwrite)
+    return 0
+
+
+def add_convert_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    parser.add_argument("out", metavar="OUT", type=Path, help="The folder to make.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace OUT, if it is a converted checkpoint.")
+    add_flags(parser, "settings", EngineConfig, omit=EngineConfig.model_fields.keys() - SETTINGS)

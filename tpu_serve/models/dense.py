@@ -1,0 +1,44 @@
+"""Llama, Qwen2 and Qwen3, which differ only in their attention's biases and norms."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from tpu_serve.layers.decoder import Decoder
+from tpu_serve.models.family import Family
+from tpu_serve.sharding.rules import Rules
+from tpu_serve.validation import Count
+
+
+class _Dense(Family):
+    attention_options: ClassVar[Mapping[str, Any]] = {}
+
+    def declare(self, rules: Rules) -> Decoder:
+        options = self.attention_options
+        blocks = [self.block(rules, layer, self.mlp(rules, f"{layer}.mlp"), **options) for layer in self.layers]
+        return self.decoder(rules, blocks)
+
+
+class Llama(_Dense):
+    model_type = "llama"
+    defaults: ClassVar = {"rope_theta": 1e4}  # Llama 2's configs predate the field
+
+    mlp_bias: Literal[False] = False
+
+
+class Qwen2(_Dense):
+    model_type = "qwen2"
+    attention_options: ClassVar = {"output_bias": False}
+
+    use_sliding_window: Literal[False] = False
+
+    @classmethod
+    def settings(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return config | {"attention_bias": True}
+
+
+class Qwen3(_Dense):
+    model_type = "qwen3"
+    attention_options: ClassVar = {"qk_norm": True}
+
+    head_dim: Count = 128
+    use_sliding_window: Literal[False] = False

@@ -1,0 +1,28 @@
+"""Mixtral: experts in every layer, published as w1, w3 and w2."""
+
+from tpu_serve.layers.decoder import Block, Decoder
+from tpu_serve.models.moe_family import MoeFamily
+from tpu_serve.sharding.rules import Rules
+from tpu_serve.validation import Count, Positive
+
+
+class Mixtral(MoeFamily):
+    model_type = "mixtral"
+
+    rms_norm_eps: Positive = 1e-5
+    sliding_window: Count | None = None
+
+    @property
+    def context_length(self) -> int:
+        """Within the window, attention is full."""
+        return min(super().context_length, self.sliding_window or super().context_length)
+
+    def declare(self, rules: Rules) -> Decoder:
+        return self.decoder(rules, [self._block(rules, layer) for layer in self.layers])
+
+    def _block(self, rules: Rules, layer: str) -> Block:
+        modules = [f"{layer}.block_sparse_moe", f"{layer}.mlp"]  # transformers 5 holds it under the second
+        router = self.router(*(f"{module}.gate.weight" for module in modules), renormalize=True)
+        return self.block(
+            rules, layer, self.moe(rules, modules, self.intermediate_size, router, each=("w1", "w3", "w2"))
+        )

@@ -1,0 +1,120 @@
+"""Qwen3-VL-MoE: Qwen3-MoE with a vision tower, and positions that have a time, a row and a column."""
+
+import math
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, model_validator
+
+from tpu_serve.layers.decoder import Decoder
+from tpu_serve.layers.norm import LayerNorm
+from tpu_serve.layers.rope import Rope, frequencies
+from tpu_serve.layers.vision import Linear, Merger, PatchEmbedding, VisionBlock, VisionMlp, VisionTower
+from tpu_serve.models.qwen3_moe import Qwen3Moe
+from tpu_serve.sharding.rules import Rules, Share, whole
+from tpu_serve.sharding.specs import Outputs, Stored, matrix, outputs, vector
+from tpu_serve.validation import Count, Integer
+
+VISION_THETA = 1e4
+
+
+class Vision(BaseModel):
+    depth: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_heads: Count
+    out_hidden_size: Count
+    num_position_embeddings: Count
+    patch_size: Count
+    spatial_merge_size: Count
+    temporal_patch_size: Count
+    deepstack_visual_indexes: tuple[Integer, ...]
+    in_channels: Literal[3] = 3
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.hidden_size % (4 * self.num_heads) or math.sqrt(self.num_position_embeddings) % 1:
+            raise ValueError("the vision tower needs heads of a multiple of 4, and a square of position embeddings")
+        if list(self.deepstack_visual_indexes) != sorted(set(self.deepstack_visual_indexes) & set(range(self.depth))):
+            raise ValueError("deepstack_visual_indexes must be blocks of the vision tower, in order")
+        return self
+
+    def declare(self, rules: Rules, root: str) -> VisionTower:
+        hidden, kernel = whole(self.hidden_size), (3, self.temporal_patch_size, self.patch_size, self.patch_size)
+        table = outputs(whole(self.num_position_embeddings), f"{root}.pos_embed.weight")
+        embedding = PatchEmbedding(
+            _linear(f"{root}.patch_embed.proj", hidden, whole(math.prod(kernel)), kernel=kernel),
+            matrix([table], hidden, role="embedding"),
+            self.temporal_patch_size,
+        )
+        blocks = [self._block(rules, f"{root}.blocks.{index}") for index in range(self.depth)]
+        deep = (f"{root}.deepstack_merger_list.{index}" for index in range(len(self.deepstack_visual_indexes)))
+        mergers = [self._merger(rules, f"{root}.merger", False), *(self._merger(rules, name, True) for name in deep)]
+        along_one = tuple(frequencies(VISION_THETA, self.hidden_size // self.num_heads // 2))
+        rope = Rope(along_one * 2, axes=(0,) * len(along_one) + (1,) * len(along_one))
+        taps = self.deepstack_visual_indexes
+        return VisionTower(embedding, tuple(blocks), tuple(mergers), rope, taps, self.spatial_merge_size)
+
+    def _block(self, rules: Rules, module: str) -> VisionBlock:
+        hidden, head_dim = whole(self.hidden_size), self.hidden_size // self.num_heads
+        heads = rules.split(self.hidden_size, head_dim)
+        return VisionBlock(
+            _norm(f"{module}.norm1", hidden),
+            _linear(f"{module}.attn.qkv", heads, hidden, parts=3),
+            _linear(f"{module}.attn.proj", hidden, heads),
+            _norm(f"{module}.norm2", hidden),
+            _mlp(f"{module}.mlp", hidden, rules.split(self.intermediate_size), hidden, exact_gelu=False),
+            head_dim,
+        )
+
+    def _merger(self, rules: Rules, module: str, norm_merged: bool) -> Merger:
+        merged = self.hidden_size * self.spatial_merge_size**2
+        mlp = _mlp(module, whole(merged), rules.split(merged), whole(self.out_hidden_size), exact_gelu=True)
+        return Merger(_norm(f"{module}.norm", whole(merged if norm_merged else self.hidden_size)), mlp)
+
+
+def _linear(module: str, share: Share, inputs: Share, parts: int = 1, kernel: tuple[int, ...] | None = None) -> Linear:
+    def each(leaf: str) -> list[Outputs]:
+        return [outputs(share, Stored(f"{module}.{leaf}", part, parts, kernel)) for part in range(parts)]
+
+    return Linear(matrix(each("weight"), inputs, role="sensitive"), vector(*each("bias")), sums=bool(inputs.spans))
+
+
+def _mlp(module: str, inputs: Share, inner: Share, out: Share, exact_gelu: bool) -> VisionMlp:
+    return VisionMlp(
+        _linear(f"{module}.linear_fc1", inner, inputs), _linear(f"{module}.linear_fc2", out, inner), exact_gelu
+    )
+
+
+def _norm(module: str, share: Share) -> LayerNorm:
+    return LayerNorm(vector(outputs(share, f"{module}.weight")), vector(outputs(share, f"{module}.bias")))
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    model_type = "qwen3_vl_moe"
+    prefix = "model.language_model"
+
+    vision_config: Vision
+    image_token_id: Count
+    video_token_id: Count
+
+    @classmethod
+    def settings(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(config.get("text_config"), dict):
+            raise ValueError("text_config is missing")
+        ruling = {"tie_word_embeddings": config.get("tie_word_embeddings", False), "norm_topk_prob": True}
+        return config | config["text_config"] | ruling
+
+    @model_validator(mode="after")
+    def _check_vision(self) -> Self:
+        if self.vision_config.out_hidden_size != self.hidden_size:
+            raise ValueError("the vision tower's out_hidden_size is not the text's hidden_size")
+        return self
+
+    def declare(self, rules: Rules) -> Decoder:
+        decoder, sections = super().declare(rules), self.rope.mrope_section
+        # Frequencies go to time, row and column in turn, until a section is full. The rest go to time.
+        axes = tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(len(decoder.rope.frequencies)))
+        vision = self.vision_config.declare(rules, "model.visual")
+        return decoder.replace(rope=replace(decoder.rope, axes=axes), vision=vision)

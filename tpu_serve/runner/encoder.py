@@ -1,0 +1,38 @@
+"""The vision tower as a program of its own. One serves every image up to its size, whatever the shape."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int32, UInt8
+
+from tpu_serve.layers.vision import VisionTower
+from tpu_serve.runner.imaging import Imaging
+from tpu_serve.runner.plan import Plan
+from tpu_serve.sharding.mesh import sharded
+
+
+def compile_encoder(plan: Plan, imaging: Imaging, bucket: int) -> jax.stages.Compiled:
+    vision, processor = imaging.vision, imaging.processor
+    patches = sharded(plan.mesh, (bucket * vision.spatial_merge_size**2, 3 * vision.patch_size**2), jnp.uint8)
+    arguments = (plan.weights.vision, patches, sharded(plan.mesh, [2], jnp.int32))
+    mean, deviation = (np.array(values, np.float32)[:, None] for values in (processor.image_mean, processor.image_std))
+
+    def encode(
+        tower: VisionTower, patches: UInt8[Array, "patches values"], grid: Int32[Array, " 2"]
+    ) -> Float[Array, "levels tokens hidden"]:
+        pixels = (patches.reshape(len(patches), 3, -1) * processor.rescale_factor - mean) / deviation
+        return tower(pixels.astype(plan.dtype), grid, plan.backend)
+
+    specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
+    mapped: Any = jax.shard_map(encode, mesh=plan.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
+    return jax.jit(mapped).lower(*arguments).compile()
+
+
+def cut_patches(pixels: UInt8[np.ndarray, "height width 3"], imaging: Imaging, bucket: int) -> UInt8[np.ndarray, "_ _"]:
+    side, merge = imaging.vision.patch_size, imaging.vision.spatial_merge_size
+    squares = pixels.reshape(len(pixels) // imaging.token_side, merge, side, -1, merge, side, 3)
+    patches = squares.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3 * side**2)
+    return np.pad(patches, ((0, bucket * merge**2 - len(patches)), (0, 0)))
