@@ -1,8 +1,8 @@
 """Loading's time and memory beside just reading the files, in one run: `python benchmarks/loading.py`.
 
-Each figure comes from a process of its own, with the files in the page cache, and the best of the rounds counts. Memory
-is the peak resident size during the load, less what was there before, and less the weights, which on a CPU lie in it.
-The deep checkpoint has the model's layers four times over.
+Each figure comes from a process of its own, and the best of the rounds counts. The files come from the disk, or with
+--warm from the page cache. Memory is the peak resident size, less what was there before, and less the weights,
+which on a CPU lie in it. The deep checkpoint has the model's layers four times over.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from pathlib import Path
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 import jax
+import numpy as np
 from huggingface_hub import snapshot_download
 
 from tpu_serve.checkpoint.folder import Folder
@@ -29,7 +30,8 @@ from tpu_serve.runner.plan import make_plan
 from tpu_serve.sharding.mesh import bytes_per_device
 
 WAYS = {
-    "read the files": None,
+    "read into memory": None,
+    "read and discard": None,
     "load": {"in_place": True},
     "load by layer": {"in_place": False},  # as for an accelerator
     "load as INT8": {"in_place": True, "quantization": "int8"},
@@ -40,16 +42,27 @@ def kilobytes(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure(folder: Path, way: str) -> dict[str, float]:
+def measure(folder: Path, way: str, warm: bool) -> dict[str, float]:
     def read() -> int:
-        return sum(map(len, [file.read_bytes() for file in folder.glob("*.safetensors")]))
+        if way == "read into memory":
+            return sum(map(len, [np.fromfile(file, np.uint8) for file in files]))
+        buffer = bytearray(2**24)
+        for file in files:
+            with file.open("rb", buffering=0) as stream:
+                while stream.readinto(buffer):
+                    pass
+        return 0
 
     def load() -> int:
         plan = make_plan(Folder(folder), EngineConfig(quantization=WAYS[way].get("quantization")), devices)
         jax.block_until_ready(load_weights(plan.stacks, plan.mesh, WAYS[way]["in_place"], show_progress=False))
         return bytes_per_device(plan.weights)
 
-    devices = jax.devices()
+    devices, files = jax.devices(), list(folder.glob("*.safetensors"))
+    for file in () if warm else files:
+        with file.open("rb") as stream:
+            os.fsync(stream)
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     work: Callable[[], int] = load if WAYS[way] else read
     before, start = kilobytes("VmRSS"), time.perf_counter()
     held = work()
@@ -73,10 +86,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--warm", action="store_true")
     parser.add_argument("--only", nargs=2, metavar=("FOLDER", "WAY"), help="measure one, and print JSON")
     arguments = parser.parse_args()
     if arguments.only:
-        print(json.dumps(measure(Path(arguments.only[0]), arguments.only[1])))
+        print(json.dumps(measure(Path(arguments.only[0]), arguments.only[1], arguments.warm)))
         return
     source = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "model.safetensors"]))
     with tempfile.TemporaryDirectory() as deep:
@@ -84,7 +98,7 @@ def main() -> None:
         for name, folder in (("model", source), ("deep", Path(deep))):
             if name == "deep":
                 write_deep(source, folder)
-            commands = {way: [sys.executable, __file__, "--only", folder, way] for way in WAYS}
+            commands = {way: [sys.executable, __file__, *sys.argv[1:], "--only", folder, way] for way in WAYS}
             rounds = [
                 {way: json.loads(subprocess.check_output(commands[way])) for way in WAYS}
                 for _ in range(arguments.rounds)
@@ -93,7 +107,7 @@ def main() -> None:
             for way in WAYS:
                 extra = max(each[way]["extra"] for each in rounds)
                 print(
-                    f"{name:6}{way:18}{best[way]:9.2f}{best[way] / best['read the files']:11.2f}{extra:10.2f}",
+                    f"{name:6}{way:18}{best[way]:9.2f}{best[way] / best['read into memory']:11.2f}{extra:10.2f}",
                     flush=True,
                 )
 

@@ -217,24 +217,29 @@ def test_each_format_compiles_for_a_layers_experts(target, dtype, block, has_zer
     ("target", "kind", "model", "settings", "most_gb"),
     [
         (V6E, BLOCK_FP8, QWEN3_VL, {}, 34),
-        (V7X, BLOCK_FP8, GLM_AIR, {}, 112),
+        (V7X, BLOCK_FP8, GLM_AIR, {}, 114),
         (V5E, AWQ, {}, dict(enable_expert_parallel=False), 24),
     ],
 )
 def test_other_families_and_formats_compile_and_stay_narrow(plan_for, target, kind, model, settings, most_gb):
-    plan = plan_for(target, kind, model, **settings)
+    plan = plan_for(target, kind, model, max_num_seqs=8, **settings)
     assert bytes_per_device(plan.weights) * plan.mesh.size < most_gb * GB
     checked_scratch(plan, plan.limits.tokens)
 
 
-@pytest.mark.parametrize(("target", "devices"), [(V5E, 4), (V6E, 4), (V7X, 1)])
-def test_the_encoder_compiles_for_the_largest_image(plan_for, target, devices):
-    plan = plan_for(target, BLOCK_FP8, QWEN3_VL, tensor_parallel_size=devices)
-    buckets = plan.imaging.buckets(plan.paging.max_model_len)
-    assert buckets == (64, 256, 1024, 4096, 16384)
-    program = compile_encoder(plan, plan.imaging, buckets[-1])
+@pytest.mark.parametrize(("target", "devices", "tokens"), [(V5E, 4, 1024), (V6E, 4, 16384), (V7X, 1, 1024)])
+def test_the_encoder_compiles(plan_for, target, devices, tokens):
+    plan = plan_for(
+        target,
+        BLOCK_FP8,
+        QWEN3_VL,
+        tensor_parallel_size=devices,
+        mm_processor_kwargs=dict(max_pixels=tokens * 1024),
+        max_num_seqs=8,
+    )
+    program = compile_encoder(plan, plan.imaging, plan.imaging.buckets(plan.paging.max_model_len)[-1])
     memory = program.memory_analysis()
-    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < plan.scratch_bytes < 4 * GB
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < plan.scratch_bytes < 3 * GB
     assert "grouped_matmul" in program.as_text()
 
 

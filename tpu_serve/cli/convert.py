@@ -1,8 +1,10 @@
 """The `convert` command."""
 
 import argparse
+import logging
 import os
 import signal
+import sys
 from pathlib import Path
 
 from tpu_serve.cli.flags import add_flags, given
@@ -21,6 +23,9 @@ def convert(arguments: argparse.Namespace) -> int:
 
     with reported_as(ConfigError):
         config = EngineConfig(**given(arguments, EngineConfig))
+    for library in ("absl", "asyncio", "concurrent.futures"):  # Orbax's threads would each repeat a failure
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = lambda _: None  # as would TensorStore's callbacks
     conversion.convert(arguments.model, arguments.out, config, arguments.overwrite)
     return 0
 

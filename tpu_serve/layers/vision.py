@@ -119,21 +119,18 @@ class VisionTower(struct.PyTreeNode):
         places += jnp.stack(jnp.divmod(within, self.merge), 1)
         used, rotation = InUse(grid.prod(), backend), self.rope.at(places)
 
-        def run_block(stack: VisionBlock, first: int, index: Array, x: Rows) -> Any:
-            return select_layer(stack, index - first)(x, rotation, used)
+        def run_block(stack: VisionBlock, first: int, index: Array, carry: tuple[Rows, Array]) -> Any:
+            x, tapped = carry
+            x = select_layer(stack, index)(x, rotation, used)
+            # Every block writes to the slot of the next tap, which so ends up holding its own block's output.
+            return x, tapped.at[(np.array(self.taps) < first + index).sum()].set(x, mode="drop")
 
-        def run(x: Rows, start: int, stop: int) -> Rows:
-            first = 0
-            for stack in self.blocks:
-                ours = range(max(start, first), min(stop, first + len(stack.mlp_norm.scale)))
-                x = lax.fori_loop(ours.start, ours.stop, partial(run_block, stack, first), x) if ours else x
-                first += len(stack.mlp_norm.scale)
-            return x
-
-        x, levels = select_layer(self.embedding, 0)(pixels, places, grid, used), []
-        ends = [*(tap + 1 for tap in self.taps), sum(len(stack.mlp_norm.scale) for stack in self.blocks)]
-        merged = InUse(used.rows // self.merge**2, backend)
-        for start, stop, merger in zip([0, *ends], ends, [*self.mergers[1:], self.mergers[0]], strict=False):
-            x = run(x, start, stop)
-            levels.append(select_layer(merger, 0)(x, len(x) // self.merge**2, merged))
-        return jnp.stack([levels[-1], *levels[:-1]])
+        x, first = select_layer(self.embedding, 0)(pixels, places, grid, used), 0
+        tapped = jnp.zeros((max(len(self.taps), 1), *x.shape), x.dtype)
+        for stack in self.blocks:
+            depth = len(stack.mlp_norm.scale)
+            x, tapped = lax.fori_loop(0, depth, partial(run_block, stack, first), (x, tapped))
+            first += depth
+        tokens, merged = len(x) // self.merge**2, InUse(used.rows // self.merge**2, backend)
+        inputs = zip(self.mergers, [x, *tapped], strict=False)
+        return jnp.stack([select_layer(merger, 0)(rows, tokens, merged) for merger, rows in inputs])

@@ -1,16 +1,21 @@
-"""A trained model against transformers. Run with `-m real_model`; `-s` prints the figures."""
+"""Trained models against transformers. Run with `-m real_model`; `-s` prints the figures."""
+
+import functools
+import subprocess
 
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
+from servers import COMMAND
 
-from tpu_serve import LLM, SamplingParams
+from tpu_serve import LLM, ConfigError, SamplingParams
 
 pytestmark = pytest.mark.real_model
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = """\
 The harbour at the mouth of the river dries out twice a day. At low water the boats lie on their sides in the mud, and
 children walk out to the channel markers with buckets, looking for crabs. Six hours later there are four metres of
@@ -35,26 +40,27 @@ water may stand a metre higher than the table says, and the people in the lowest
 """
 
 
-@pytest.fixture(scope="module")
-def reference():
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL).encode(TEXT)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+@functools.cache
+def reference(name):
+    tokens = transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
     return tokens, logprobs[range(len(tokens) - 1), tokens[1:]].numpy()
 
 
-def prompt_logprobs(tokens, **settings):
-    with LLM(MODEL, use_tqdm_on_load=False, **settings) as llm:
+def prompt_logprobs(name, tokens, **settings):
+    with LLM(name, use_tqdm_on_load=False, **settings) as llm:
         (result,) = llm.generate(TEXT, SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=0), use_tqdm=False)
     assert result.prompt_token_ids == tokens
     return tiny.logprobs_of(result)[:-1]
 
 
-def test_float32_is_exact(reference):
-    tokens, want = reference
-    error = np.abs(prompt_logprobs(tokens, dtype="float32") - want).max()
-    print(f"\nfloat32: largest error {error:.1e} over {len(tokens)} tokens")
+@pytest.mark.parametrize("name", [MODEL, LLAMA])
+def test_float32_is_exact(name):
+    tokens, want = reference(name)
+    error = np.abs(prompt_logprobs(name, tokens, dtype="float32") - want).max()
+    print(f"\n{name} in float32: largest error {error:.1e} over {len(tokens)} tokens")
     assert error < 5e-3
 
 
@@ -63,11 +69,21 @@ def test_float32_is_exact(reference):
     [{}, dict(quantization="int8"), dict(quantization="int8", quantize_activations=True), dict(quantization="fp8")],
     ids=str,
 )
-def test_perplexity(reference, settings):
-    tokens, want = reference
-    ratio = np.exp(want.mean() - prompt_logprobs(tokens, **settings).mean())
+def test_perplexity(settings):
+    tokens, want = reference(MODEL)
+    ratio = np.exp(want.mean() - prompt_logprobs(MODEL, tokens, **settings).mean())
     print(f"\n{settings}: perplexity {ratio - 1:+.2%}")
     assert abs(ratio - 1) < 0.04
+
+
+def test_a_model_on_the_hub_is_refused_before_its_weights_are_downloaded(tmp_path):
+    with pytest.raises(ConfigError, match="positions"):
+        LLM(LLAMA, download_dir=str(tmp_path), max_model_len=10**6)
+    assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
+
+    subprocess.run([COMMAND, "convert", LLAMA, tmp_path / "out", "--download-dir", tmp_path], check=True)
+    tokens, want = reference(LLAMA)
+    assert np.abs(prompt_logprobs(tmp_path / "out", tokens, dtype="float32") - want).max() < 5e-3
 
 
 def test_it_answers():
