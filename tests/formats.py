@@ -127,12 +127,13 @@ class Gptq:
         self.section = dict(quant_method="gptq", bits=bits, group_size=group_size, sym=sym, checkpoint_format=version)
 
     def encode(self, name, matrix):
+        matrix[0] = matrix[0].abs()  # so that a zero point is 0, and borrows in version 1
         values, scale, zero, meant = rounded(matrix, self.arguments)
         bits, (outputs, inputs) = self.arguments.num_bits, matrix.shape
-        zero = zero.T.long() + 2 ** (bits - 1) - int(self.section["checkpoint_format"] == "gptq")
+        short_by = {4: 0x11111111, 8: 0x01010101}[bits] if self.section["checkpoint_format"] == "gptq" else 0
         own = dict(
             qweight=words(values.long() + 2 ** (bits - 1), bits).T,
-            qzeros=words(zero % 2**bits, bits),
+            qzeros=words(zero.T.long() + 2 ** (bits - 1), bits) - short_by,
             scales=scale.T.half(),
             g_idx=(torch.arange(inputs) // (self.arguments.group_size or inputs)).int(),
             bias=torch.zeros(outputs).half(),

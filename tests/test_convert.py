@@ -107,21 +107,33 @@ def test_a_newer_or_damaged_one_is_refused(tmp_path, converted, damage, named):
 def test_nothing_is_overwritten_unasked(tmp_path, qwen, converted):
     out = shutil.copytree(converted.folder, tmp_path / "out")
     (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "notes").touch()
+    (tmp_path / "mine" / "tpu_serve.json").write_text("{}")
     refused = [(qwen, out, False, "--overwrite"), (qwen, tmp_path / "mine", True, "never replaced")]
     for model, target, overwrite, named in [*refused, (tiny.Tiny(out, None), out, True, "the model itself")]:
         with pytest.raises(ConfigError, match=named):
             convert(model, target, overwrite)
+    (out / "README.md").touch()
+    with pytest.raises(ConfigError, match="also holds README"):
+        convert(qwen, out, overwrite=True)
+    (out / "README.md").unlink()
+    with pytest.raises(CheckpointError, match="NaN"):
+        convert(qwen.edited(tmp_path / "mine" / "sick", tensors=lambda t: t["lm_head.weight"].fill_(np.nan)), out, True)
     assert "quantization_config" in (out / "config.json").read_text()
     convert(qwen, out, overwrite=True)
     assert "quantization_config" not in (out / "config.json").read_text()
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["mine", "out"]
 
 
+@pytest.fixture(scope="module")
+def many_tensors(tmp_path_factory):
+    """Writing them takes seconds, so a signal arrives in the middle."""
+    return tiny.write(tmp_path_factory.mktemp("many"), num_experts=300)
+
+
 @pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL, "no room"])
-def test_an_interrupted_conversion_leaves_nothing_that_loads(tmp_path, qwen, end):
+def test_an_interrupted_conversion_leaves_nothing_that_loads(tmp_path, many_tensors, end):
     limited = ["sh", "-c", 'ulimit -f 200 && exec "$@"', "sh"] if end == "no room" else []
-    words = [*limited, COMMAND, "convert", qwen.folder, tmp_path / "out"]
+    words = [*limited, COMMAND, "convert", many_tensors.folder, tmp_path / "out"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         if end != "no room":
             wait_for(lambda: list(tmp_path.glob(".out*/new/weights")))

@@ -13,7 +13,7 @@ import servers
 import tiny
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tpu_serve import RequestError, SamplingParams
 from tpu_serve.engine.image_files import open_image, upright_rgb
@@ -121,6 +121,14 @@ def test_a_file_is_seen_as_a_viewer_shows_it(name):
     content, want = files()[name]
     for source in (content, data_url(content), Image.open(io.BytesIO(content))):
         np.testing.assert_array_equal(upright_rgb(open_image(source, [])), want)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    image = Image.open(io.BytesIO(saved(noise(6, 9), exif=exif)))
+    np.testing.assert_array_equal(upright_rgb(image), ImageOps.exif_transpose(image))
 
 
 def claiming(width, height):

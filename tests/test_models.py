@@ -9,6 +9,7 @@ import torch
 from formats import Compressed
 from safetensors.torch import load_file, save_file
 
+from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.models import parse_family
 
 EXACT = 1e-4
@@ -139,8 +140,9 @@ def test_untidy_sharded_folder_in_older_spelling(tmp_path, qwen_fp8):
 
     model = qwen_fp8.edited(tmp_path / "my model [v2]", older)
     folder = model.folder
-    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
-    tensors = load_file(folder / "model.safetensors")
+    for name in ("config.json", "tokenizer_config.json"):
+        (folder / name).write_text((folder / name).read_text(), encoding="utf-8-sig")
+    tensors = load_file((folder / "model.safetensors").rename(folder / "stray.safetensors"))
     tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
     tensors["model.layers.0.self_attn.q_proj.weight_zero_point"] = torch.zeros(384, 1, dtype=torch.int8)
     (folder / "._model.safetensors").write_bytes(b"left by macOS")
@@ -166,6 +168,12 @@ def test_configs_as_transformers_4_wrote_them(tmp_path, name):
         json.loads((each.folder / "config.json").read_text()) for each in (model, model.edited(tmp_path / "old", older))
     ]
     assert configs[0] != configs[1] and parse_family(configs[0]) == parse_family(configs[1])
+
+
+def test_an_index_from_an_earlier_save_is_passed_over(tmp_path, qwen):
+    folder = qwen.edited(tmp_path / "model").folder
+    (folder / "model.safetensors.index.json").write_text(json.dumps(dict(weight_map=dict(a="old.safetensors"))))
+    assert list(Folder(folder).weight_files()) == ["model.safetensors"]
 
 
 def test_the_context_follows_yarn_and_a_sliding_window(qwen):

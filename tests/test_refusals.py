@@ -129,7 +129,7 @@ def test_numbers_that_are_not(tmp_path, qwen_fp8, name, value):
         ("generation_config.json", lambda _: b'{"top_p": 7}', "generation_config.json: top_p"),
         (
             "model.safetensors.index.json",
-            lambda _: b'{"weight_map": {"a": "b.safetensors"}}',
+            lambda _: b'{"weight_map": {"a": "b.safetensors", "c": "model.safetensors"}}',
             "b.safetensors is missing",
         ),
         ("model.safetensors.index.json", lambda _: b'{"weight_map": {"a": "../b"}}', "same folder"),
@@ -145,6 +145,8 @@ def test_a_damaged_file(tmp_path, qwen, file, edit, named):
 def test_a_wrong_path(tmp_path, qwen):
     assert "there is no folder" in refusal(CheckpointError, lambda: LLM(tmp_path / "absent"))
     assert f"did you mean '{qwen.folder}'" in refusal(CheckpointError, lambda: LLM(f"{qwen.folder}x"))
+    assert "there is no folder" in refusal(CheckpointError, lambda: LLM("~no-such-user/a/b"))
+    assert "too long" in refusal(CheckpointError, lambda: LLM(tmp_path / ("a" * 300)))
     assert "is a file" in refusal(CheckpointError, lambda: LLM(qwen.folder / "config.json"))
 
 

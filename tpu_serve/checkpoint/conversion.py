@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,30 +16,33 @@ import orbax.checkpoint as ocp
 from tqdm.auto import tqdm
 
 from tpu_serve.checkpoint.contents import download, read_contents
-from tpu_serve.checkpoint.converted import MANIFEST, Entry, Manifest, is_converted
+from tpu_serve.checkpoint.converted import MANIFEST, Entry, Manifest, is_converted, read_manifest
 from tpu_serve.checkpoint.folder import INDEX, SMALL_FILES, Folder
 from tpu_serve.checkpoint.formats import parse_quantization
 from tpu_serve.checkpoint.formats.compressed_tensors import by_channel
 from tpu_serve.checkpoint.matching import Matcher
 from tpu_serve.checkpoint.schemes import QUANTIZED_ON_LOAD
-from tpu_serve.checkpoint.sources import MatrixSource, read_quantized
+from tpu_serve.checkpoint.sources import MatrixSource, Piece, read_quantized
 from tpu_serve.checkpoint.stored import StoredMatrix
 from tpu_serve.checkpoint.tensors import Tensor
 from tpu_serve.config import EngineConfig
-from tpu_serve.errors import ConfigError, TpuServeError
+from tpu_serve.errors import CheckpointError, ConfigError, TpuServeError
 from tpu_serve.models import parse_family
 from tpu_serve.ops.backend import Backend
 from tpu_serve.sharding.rules import Rules
 
 PART_BYTES, CHUNK_BYTES = 2**30, 2**22
+COMPANIONS = (*SMALL_FILES, "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
 
 Arrays = dict[str, np.ndarray]
 
 
 def convert(model: str, out: Path, config: EngineConfig, overwrite: bool) -> None:
     folder = Folder.find(model, config.revision, config.download_dir)
-    out = out.expanduser().resolve()
-    _check_target(out, folder.path.resolve(), overwrite)
+    out = Path(os.path.expanduser(out)).resolve()  # noqa: PTH111  (Path's own raises for an unknown user)
+    if folder.path.resolve().is_relative_to(out):
+        raise ConfigError(f"{out} is the model itself, or holds it; choose another folder")
+    _check_target(out, overwrite)
     settings, contents = folder.read_json("config.json"), read_contents(folder)
     family, stored = parse_family(settings), parse_quantization(settings)
     if stored and config.quantization:
@@ -50,47 +54,65 @@ def convert(model: str, out: Path, config: EngineConfig, overwrite: bool) -> Non
     dtype = QUANTIZED_ON_LOAD.get(config.quantization or "")
     if dtype:
         settings["quantization_config"] = by_channel(dtype)
-    arrays = _arrays(contents.tensors, _projections(sources) if dtype else {}, dtype or "", config.use_tqdm_on_load)
-    with _staged(out) as staging:
-        for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*"):
-            for file in folder.path.glob(pattern):
-                if file.is_file() and file.name not in (INDEX, MANIFEST):
-                    shutil.copyfile(file, staging / file.name)
+    pieces = list(_pieces(sources))
+    for _, piece in pieces:
+        piece.matrix.verify(piece.expert)
+    projections = {piece.matrix.values.tensor.name: piece.matrix for role, piece in pieces if role == "projection"}
+    arrays = _arrays(contents.tensors, matcher.used, projections if dtype else {}, dtype or "", config.use_tqdm_on_load)
+    # Orbax cannot be interrupted. On a thread of its own, it ends its part before the folder is removed.
+    with _staged(out, overwrite) as staging, ThreadPoolExecutor(1) as writer:
+        for name in _companions(folder.path) - {INDEX, MANIFEST}:
+            (staging / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder.path / name, staging / name)
         (staging / "config.json").write_text(json.dumps(settings, indent=2))
         entries: dict[str, Entry] = {}
         for index, part in enumerate(_parts(arrays)):
-            entries |= _write_part(staging, f"weights/{index:05}", part)
+            entries |= writer.submit(_write_part, staging, f"weights/{index:05}", part).result()
             part.clear()
         files = [file for file in sorted((staging / "weights").rglob("*")) if file.is_file()]
         sizes = {file.relative_to(staging).as_posix(): file.stat().st_size for file in files}
         (staging / MANIFEST).write_text(Manifest(tensors=entries, files=sizes).model_dump_json())
 
 
-def _check_target(out: Path, source: Path, overwrite: bool) -> None:
-    if source.is_relative_to(out):
-        raise ConfigError(f"{out} is the model itself, or holds it; choose another folder")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        if not is_converted(out):
-            raise ConfigError(f"{out} exists and is no converted checkpoint, so it is never replaced")
-        if not overwrite:
-            raise ConfigError(f"{out} exists; give --overwrite to replace it")
+def _companions(folder: Path) -> set[str]:
+    found = (file for pattern in COMPANIONS for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix() for file in found}
 
 
-def _projections(sources: Any) -> dict[str, StoredMatrix]:
-    matrices = (leaf for leaf in jax.tree.leaves(sources) if isinstance(leaf, MatrixSource))
-    pieces = (
-        piece for source in matrices if source.spec.role == "projection" for part in source.pieces for piece in part
-    )
-    return {piece.matrix.values.tensor.name: piece.matrix for piece in pieces}
+def _check_target(out: Path, overwrite: bool) -> None:
+    if out.is_mount():
+        raise ConfigError(f"{out} is a mount point, which cannot be renamed into place; give a folder inside it")
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    try:
+        ours = read_manifest(Folder(out)).files.keys() | _companions(out)
+    except CheckpointError:
+        raise ConfigError(f"{out} exists and is no converted checkpoint, so it is never replaced") from None
+    if others := {file.relative_to(out).as_posix() for file in out.rglob("*") if not file.is_dir()} - ours:
+        raise ConfigError(f"{out} also holds {min(others)}, so it is never replaced")
+    if not overwrite:
+        raise ConfigError(f"{out} exists; give --overwrite to replace it")
+
+
+def _pieces(sources: Any) -> Iterator[tuple[str, Piece]]:
+    for source in jax.tree.leaves(sources):
+        if isinstance(source, MatrixSource):
+            yield from ((source.spec.role, piece) for part in source.pieces for piece in part)
 
 
 def _arrays(
-    tensors: Mapping[str, Tensor], to_quantize: Mapping[str, StoredMatrix], dtype: str, show_progress: bool
+    tensors: Mapping[str, Tensor], used: Set[str], to_quantize: Mapping[str, StoredMatrix], dtype: str, show: bool
 ) -> Iterator[Arrays]:
     total = sum(tensor.size for tensor in tensors.values())
-    with tqdm(desc="Converting", total=total, unit=" weights", unit_scale=True, disable=not show_progress) as bar:
+    with tqdm(desc="Converting", total=total, unit=" weights", unit_scale=True, disable=not show) as bar:
         for name, tensor in sorted(tensors.items()):
-            yield _quantized(to_quantize[name], dtype) if name in to_quantize else {name: np.array(tensor.whole())}
+            if name in to_quantize:
+                yield _quantized(to_quantize[name], dtype)
+            else:
+                array = np.array(tensor.whole())
+                if name in used and not np.isfinite(array).all():
+                    raise CheckpointError(f"{name} holds NaN or infinity")
+                yield {name: array}
             bar.update(tensor.size)
 
 
@@ -126,7 +148,7 @@ def _write_part(root: Path, name: str, arrays: Arrays) -> dict[str, Entry]:
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
+def _staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder beside `out`. Even if the process is killed, it has no manifest until the end."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -135,6 +157,7 @@ def _staged(out: Path) -> Iterator[Path]:
             new.mkdir()
             yield new
             os.sync()  # so that a crash cannot leave the name without the data
+            _check_target(out, overwrite)  # again, as hours may have passed
             try:
                 if is_converted(out):
                     out.rename(old)

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -33,7 +34,11 @@ class Folder:
 
     @classmethod
     def find(cls, model: str, revision: str | None, download_dir: str | None) -> "Folder":
-        path = Path(model).expanduser()
+        path = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises for an unknown user)
+        try:
+            path.exists()
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot open the model's folder: {error}") from None
         if model and path.is_dir():
             if revision:
                 raise ConfigError(f"revision applies to models on the hub, but {model!r} is a folder")
@@ -72,7 +77,8 @@ class Folder:
             files: dict[str, set[str]] = {file: set() for file in sorted(set(places.values()))}
             for tensor, file in places.items():
                 files[file].add(tensor)
-            return files
+            if SINGLE in files or not (self.path / SINGLE).exists():  # else the index is left from an earlier save
+                return files
         if (self.path / SINGLE).exists() or self.remote_header(SINGLE):
             return {SINGLE: set()}
         if unindexed := sorted(self.path.glob("[!.]*.safetensors")):

@@ -27,14 +27,14 @@ class Packing(NamedTuple):
         return 32 // self.bits
 
     def unpack(self, words: Int32[np.ndarray, "_ _"]) -> Int8[np.ndarray, "_ _"]:
+        if self.short_by:  # writers subtract from whole words, so a zero has borrowed from its neighbour
+            words = words + np.int32(self.short_by * (2**32 - 1) // (2**self.bits - 1))
         codes = np.ascontiguousarray(words.swapaxes(self.axis, 1)).view(np.uint8)
         if self.bits == 4:
             pairs = codes.astype(np.uint16)
             codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
         if self.order:
             codes = codes.reshape(-1, self.per_word)[:, self.order].reshape(codes.shape)
-        if self.short_by:
-            codes = (codes + self.short_by) & (2**self.bits - 1)
         return (codes - 2 ** (self.bits - 1)).view(np.int8).swapaxes(self.axis, 1)
 
 

@@ -21,17 +21,19 @@ def convert(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     from tpu_serve.checkpoint import conversion
 
+    if "://" in arguments.out:
+        raise ConfigError("OUT must be a local folder; convert into one, and copy it to the bucket")
     with reported_as(ConfigError):
         config = EngineConfig(**given(arguments, EngineConfig))
     for library in ("absl", "asyncio", "concurrent.futures"):  # Orbax's threads would each repeat a failure
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = lambda _: None  # as would TensorStore's callbacks
-    conversion.convert(arguments.model, arguments.out, config, arguments.overwrite)
+    conversion.convert(arguments.model, Path(arguments.out), config, arguments.overwrite)
     return 0
 
 
 def add_convert_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
-    parser.add_argument("out", metavar="OUT", type=Path, help="The folder to make.")
+    parser.add_argument("out", metavar="OUT", help="The folder to make.")
     parser.add_argument("--overwrite", action="store_true", help="Replace OUT, if it is a converted checkpoint.")
     add_flags(parser, "settings", EngineConfig, omit=EngineConfig.model_fields.keys() - SETTINGS)

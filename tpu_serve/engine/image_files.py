@@ -12,13 +12,18 @@ from urllib.parse import urlsplit
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tpu_serve.errors import RequestError
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 MOST_PIXELS = 2**26
 MOST_BYTES, FETCH_SECONDS = 2**25, 10  # of an image behind a URL
+TURNS = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 
 
 def open_image(source: Any, allowed_hosts: Collection[str]) -> Image.Image:
@@ -40,7 +45,9 @@ def open_image(source: Any, allowed_hosts: Collection[str]) -> Image.Image:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """As a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
     with _decoding():
-        image = ImageOps.exif_transpose(image)
+        # ImageOps.exif_transpose would also rewrite the EXIF, and fail on any odd tag in it.
+        if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            image = image.transpose(Image.Transpose[turn])
         if image.mode.startswith("I;16"):  # converting would clip it, not scale it
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:

@@ -1,7 +1,10 @@
 """Text to tokens, through the model's own tokenizer and chat template. No code of the model's is run."""
 
+import codecs
 import inspect
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,8 @@ class Tokenizer:
                 f"{folder} has no tokenizer.json; add it, or set skip_tokenizer_init to use token ids"
             )
         try:
-            self.pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
+            with _without_byte_order_marks(folder) as clean:
+                self.pretrained = PreTrainedTokenizerFast.from_pretrained(clean)
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
         if not self.pretrained.chat_template:  # a model with images may keep it with its processor
@@ -96,6 +100,25 @@ class Tokenizer:
         except Exception as error:  # noqa: BLE001  (a template is a program, and odd messages can make it raise anything)
             raise RequestError(f"the chat template refused the messages: {error}") from None
         return rendered[0]
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """Editors on Windows add them, and transformers refuses them, even in config.json."""
+    texts = {
+        file: file.read_bytes() for kind in ("json", "jinja") for file in folder.glob(f"*.{kind}") if file.is_file()
+    }
+    marked = {file: text for file, text in texts.items() if text.startswith(codecs.BOM_UTF8)}
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as clean:
+        for file in folder.iterdir():
+            if file in marked:
+                Path(clean, file.name).write_bytes(marked[file].removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(clean, file.name).symlink_to(file.absolute())
+        yield Path(clean)
 
 
 def check_template(template: str) -> None:

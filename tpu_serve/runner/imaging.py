@@ -61,11 +61,10 @@ def read_imaging(folder: Folder, family: Family, config: EngineConfig) -> Imagin
     if not isinstance(family, Qwen3VlMoe):
         return None
     stored = folder.read_json("processor_config.json", required=False).get("image_processor")
-    stored = stored or folder.read_json("preprocessor_config.json", required=config.load_format != "dummy") or QWEN3_VL
+    if not isinstance(stored, dict):
+        stored = folder.read_json("preprocessor_config.json", required=config.load_format != "dummy") or QWEN3_VL
     with reported_as(CheckpointError, "preprocessor_config.json"):
-        processor = _Processor.model_validate(
-            {name: value for name, value in dict(stored).items() if value is not None}
-        )
+        processor = _Processor.model_validate({name: value for name, value in stored.items() if value is not None})
     processor = processor.model_copy(update={str(name): area for name, area in config.mm_processor_kwargs.items()})
     imaging = Imaging(family.vision_config, processor, family.image_token_id, family.video_token_id)
     if processor.max_pixels < imaging.token_side**2:

@@ -67,9 +67,9 @@ def make_plan(folder: Folder, config: EngineConfig, devices: Sequence[Any]) -> P
     backend = choose_backend(config.kernels, devices[0].platform, devices[0].device_kind)
     rules = Rules(mesh.size, backend.alignment, config.enable_expert_parallel)
 
-    imaging = read_imaging(folder, family, config)
     contents = None if config.load_format == "dummy" else read_contents(folder)
     sources, skipped = Matcher(contents, quantization, config, backend).match(family.declare(rules), family.unused)
+    imaging = read_imaging(folder, family, config)
     stacks = stack_layers(sources, mesh)
     weights = abstract_weights(stacks, mesh)
 
