@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -148,12 +149,28 @@ def _write_part(root: Path, name: str, arrays: Arrays) -> dict[str, Entry]:
 
 
 @contextmanager
+def _scratch_beside(out: Path) -> Iterator[Path]:
+    scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.unfinished-", dir=out.parent))
+    try:
+        yield scratch
+    except BaseException:
+        # After one write has failed, those still under way make their folders anew.
+        for _ in range(30):
+            shutil.rmtree(scratch, ignore_errors=True)
+            time.sleep(1)
+            if not scratch.exists():
+                break
+        raise
+    shutil.rmtree(scratch)
+
+
+@contextmanager
 def _staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder beside `out`. Even if the process is killed, it has no manifest until the end."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.unfinished-", dir=out.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
+        with _scratch_beside(out) as scratch:
+            new, old = scratch / "new", scratch / "old"
             new.mkdir()
             yield new
             os.sync()  # so that a crash cannot leave the name without the data
