@@ -26,7 +26,8 @@ from huggingface_hub import snapshot_download
 from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.checkpoint.loading import load_weights
 from tpu_serve.config import EngineConfig
-from tpu_serve.runner.plan import make_plan
+from tpu_serve.planning.planner import Planner
+from tpu_serve.sharding.hardware import find_hardware
 from tpu_serve.sharding.mesh import bytes_per_device
 
 WAYS = {
@@ -54,11 +55,12 @@ def measure(folder: Path, way: str, warm: bool) -> dict[str, float]:
         return 0
 
     def load() -> int:
-        plan = make_plan(Folder(folder), EngineConfig(quantization=WAYS[way].get("quantization")), devices)
-        jax.block_until_ready(load_weights(plan.stacks, plan.mesh, WAYS[way]["in_place"], show_progress=False))
-        return bytes_per_device(plan.weights)
+        config = EngineConfig(quantization=WAYS[way].get("quantization"))
+        (stage,) = Planner(Folder(folder), config).plan(hardware).stages
+        jax.block_until_ready(load_weights(stage.stacks, stage.mesh, WAYS[way]["in_place"], show_progress=False))
+        return bytes_per_device(stage.weights)
 
-    devices, files = jax.devices(), list(folder.glob("*.safetensors"))
+    hardware, files = find_hardware(), list(folder.glob("*.safetensors"))
     for file in () if warm else files:
         with file.open("rb") as stream:
             os.fsync(stream)

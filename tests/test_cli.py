@@ -23,10 +23,13 @@ def text_of(results):
     return results[0].outputs[0].text
 
 
-def test_generate(qwen, llm):
-    status, out, err = execute(COMMAND, "generate", qwen.folder, "--prompt", "a_b --c", "-tp", "2", *FLAGS)
+def test_generate_on_more_devices_than_heads_or_experts(qwen, llm):
+    devices = dict(JAX_NUM_CPU_DEVICES="36", PJRT_NPROC="72", VLLM_PP_LAYER_PARTITION="1,1")
+    status, out, err = execute(
+        COMMAND, "generate", qwen.folder, "--prompt", "a_b --c", "-tp", "18", "-pp", "2", *FLAGS, **devices
+    )
     assert (status, out) == (0, text_of(llm.generate("a_b --c", GREEDY)) + "\n")
-    assert "on 2 cpu device" in err
+    assert "on 36 cpu device(s), in stages of 1, 1 layers" in err
 
 
 def test_chat_remembers_its_turns(qwen, llm):

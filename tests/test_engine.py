@@ -160,19 +160,19 @@ def test_inside_a_running_event_loop_and_from_threads(llm, answer):
         assert list(threads.map(lambda _: asyncio.run(cell()), range(6))) == [[answer]] * 6
 
 
-@pytest.mark.parametrize("state_consumed", [False, True])
-def test_an_interrupt_leaves_no_unwritten_page_in_the_cache(qwen, answer, monkeypatch, state_consumed):
-    llm = qwen.llm()
+@pytest.mark.parametrize(("state_consumed", "stages"), [(False, 1), (True, 2)])
+def test_an_interrupt_leaves_no_unwritten_page_in_the_cache(qwen, answer, monkeypatch, state_consumed, stages):
+    llm = qwen.llm(pipeline_parallel_size=stages)
     bystander = llm.stream({"prompt_token_ids": OTHERS[0]}, greedy())
     first = next(bystander)
     runner = llm._engine.runner
     real_run, steps = runner.run, iter(range(2))
 
-    def interrupted(works):
+    def interrupted(*step):
         if next(steps, None) is not None:
-            return real_run(works)
+            return real_run(*step)
         if state_consumed:
-            runner._state.pool.delete()
+            runner.pipeline.stages[-1].state.pool.delete()
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

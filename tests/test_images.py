@@ -77,7 +77,9 @@ def test_several_images_across_chunks_and_sequences(model, seeing):
 
 
 @pytest.mark.parametrize(
-    "settings", [dict(tensor_parallel_size=2, kernels="pallas"), dict(tensor_parallel_size=4)], ids=str
+    "settings",
+    [dict(tensor_parallel_size=2, kernels="pallas"), dict(tensor_parallel_size=4), dict(pipeline_parallel_size=3)],
+    ids=str,
 )
 def test_on_other_meshes_and_kernels(model, settings):
     assert worst_error(model, model.llm(**settings), [noise(24, 33)]) < EXACT

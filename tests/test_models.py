@@ -81,6 +81,19 @@ def test_on_several_devices(tmp_path, name, devices, expert_parallel):
     assert tiny.errors(model, llm).max() < EXACT
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("glm fused, ungrouped, unnormalized, in fp8", dict(pipeline_partition=[2, 1], tensor_parallel_size=3)),
+        ("granite int8 by channel", dict(pipeline_parallel_size=2, kernels="pallas")),
+        ("qwen with dense layers and biases, in float16", dict(pipeline_parallel_size=4, tensor_parallel_size=2)),
+    ],
+)
+def test_in_stages(tmp_path, name, settings):
+    model = tiny.write(tmp_path, **CHECKPOINTS[name])
+    assert tiny.errors(model, model.llm(**settings)).max() < EXACT
+
+
 def test_kv_heads_that_do_not_divide(tmp_path):
     model = tiny.write(tmp_path, num_key_value_heads=3)
     assert tiny.errors(model, model.llm(tensor_parallel_size=2)).max() < EXACT

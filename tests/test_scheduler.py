@@ -1,6 +1,6 @@
 """The scheduler against a model of the KV cache, in which each row remembers the whole prefix that it stands for."""
 
-from collections import Counter
+from collections import Counter, deque
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,10 +16,10 @@ ACTIONS = st.lists(
 
 
 class Simulation:
-    def __init__(self, pages, page_size, max_sequences, max_tokens, prefix_caching):
-        self.scheduler = Scheduler(pages, page_size, max_sequences, max_tokens, prefix_caching)
-        self.page_size, self.max_sequences, self.max_tokens = page_size, max_sequences, max_tokens
-        self.rows, self.final_length = {}, {}
+    def __init__(self, pages, page_size, max_sequences, max_tokens, prefix_caching, stages):
+        self.scheduler = Scheduler(pages, page_size, max_sequences, max_tokens, prefix_caching, stages)
+        self.page_size, self.max_sequences, self.max_tokens, self.stages = page_size, max_sequences, max_tokens, stages
+        self.rows, self.final_length, self.flights = {}, {}, deque()
 
     def add(self, prompt, new_tokens):
         sequence = Sequence(list(prompt))
@@ -38,8 +38,14 @@ class Simulation:
         return sequence.pages[position // self.page_size], position % self.page_size
 
     def step(self):
-        chunks = self.scheduler.schedule()
-        assert bool(chunks) == bool(self.final_length)
+        while len(self.flights) < self.stages and (chunks := self.scheduler.schedule()):
+            self.launch(chunks)
+        assert self.flights or not self.final_length
+        if self.flights:
+            self.land(*self.flights.popleft())
+
+    def launch(self, chunks):
+        assert len(chunks) <= -(-self.max_sequences // self.stages)
         assert sum(end - start for _, start, end, _ in chunks) <= self.max_tokens
         writer_of = {}
         for sequence, start, end, _ in chunks:
@@ -51,8 +57,13 @@ class Simulation:
         for sequence in self.scheduler.running:
             for position in range(sequence.computed):
                 assert self.rows[self.row(sequence, position)] == sequence.tokens[: position + 1]
-        for sequence, _, end, _ in chunks:
-            if end == len(sequence.tokens):
+        self.flights.append((chunks, [end == len(sequence.tokens) for sequence, _, end, _ in chunks]))
+
+    def land(self, chunks, draws):
+        self.scheduler.complete(chunks)
+        for (sequence, _, end, _), draw in zip(chunks, draws, strict=True):
+            if draw and sequence in self.final_length:
+                assert end == len(sequence.tokens)  # else this token was drawn twice
                 sequence.tokens.append(sum(sequence.tokens) % 2)
                 if len(sequence.tokens) == self.final_length[sequence]:
                     self.remove(sequence)
@@ -68,14 +79,22 @@ class Simulation:
         assert len(set(slots) & set(range(self.max_sequences))) == len(slots)
 
 
-@settings(max_examples=1000, deadline=None, derandomize=True)
-@given(st.integers(1, 5), st.integers(0, 8), st.integers(1, 6), st.integers(1, 20), st.booleans(), ACTIONS)
-def test_no_page_leaks_or_is_shared_wrongly(page_size, spare, max_sequences, max_tokens, prefix_caching, actions):
-    simulation = Simulation(-(-LONGEST // page_size) + spare, page_size, max_sequences, max_tokens, prefix_caching)
+@settings(max_examples=1500, deadline=None, derandomize=True)
+@given(
+    st.integers(1, 5),
+    st.integers(0, 8),
+    st.integers(1, 6),
+    st.integers(1, 20),
+    st.booleans(),
+    st.integers(1, 4),
+    ACTIONS,
+)
+def test_no_page_leaks_or_is_shared_wrongly(page_size, spare, max_sequences, max_tokens, caching, stages, actions):
+    simulation = Simulation(-(-LONGEST // page_size) + spare, page_size, max_sequences, max_tokens, caching, stages)
     for name, *arguments in actions:
         getattr(simulation, name)(*arguments)
         simulation.check_books()
-    for _ in range(LONGEST * len(simulation.final_length)):  # the oldest sequence advances in every step
+    for _ in range(stages * LONGEST * len(simulation.final_length)):  # the oldest advances once its last step is back
         simulation.step()
         simulation.check_books()
     assert not simulation.final_length
@@ -89,6 +108,13 @@ def test_decodes_go_before_a_long_prompt():
     scheduler.schedule()
     short.tokens.append(1)
     assert [chunk[:3] for chunk in scheduler.schedule()] == [(short, 1, 2), (long, 7, 14)]
+
+
+def test_sequences_are_dealt_over_the_steps_in_flight():
+    scheduler = Scheduler(64, 4, 8, 8, True, stages=3)
+    for token in range(6):
+        scheduler.add(Sequence([token]))
+    assert [len(scheduler.schedule()) for _ in range(4)] == [2, 2, 2, 0]
 
 
 def test_eviction_takes_the_end_of_the_oldest_prefix_first():

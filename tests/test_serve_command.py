@@ -15,7 +15,7 @@ from tpu_serve.cli.main import parse
 from tpu_serve.config import EngineConfig
 from tpu_serve.serving.config import ServerConfig
 
-PASTED = """serve --model Qwen/Qwen3 --served-model-name a b -tp 4 -pp 1 --max-model-len 32K --max_num_seqs=256
+PASTED = """serve --model Qwen/Qwen3 --served-model-name a b -tp 4 -pp 2 --max-model-len 32K --max_num_seqs=256
     --max-num-batched-tokens 2k --block-size 128 --gpu-memory-utilization 0.95 --swap_space 16 --enforce-eager
     --max-seq-len-to-capture 8192 --trust-remote-code --disable-log-requests --distributed-executor-backend ray
     --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser deepseek_r1 --no-enable-prefix-caching
@@ -43,6 +43,7 @@ def test_each_pasted_flag_is_honoured_or_gets_its_line(caplog):
     ]
     assert EngineConfig(**given(arguments, EngineConfig)) == EngineConfig(
         tensor_parallel_size=4,
+        pipeline_parallel_size=2,
         max_model_len=32768,
         max_num_seqs=256,
         max_num_batched_tokens=2000,
@@ -60,7 +61,8 @@ def test_each_pasted_flag_is_honoured_or_gets_its_line(caplog):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("-pp 2", "--tensor-parallel-size"),
+        ("--nnodes 2", "--num-processes"),
+        ("--pipeline-partition 1+1", "3,8,27,8"),
         (f"--hf-token {KEY}", "HF_TOKEN"),
         (f"--apikey={KEY}", "--apikey"),
         ("--api-key ''", "not empty"),

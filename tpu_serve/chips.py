@@ -1,4 +1,4 @@
-"""The TPUs that the kernels know, a row each. Sizes are those of one JAX device: a v7x chip is two."""
+"""The TPUs that the kernels know, a row each. Figures are those of one JAX device: a v7x chip is two."""
 
 from dataclasses import dataclass
 
@@ -11,20 +11,26 @@ SMEM_BYTES = MIB
 class Chip:
     name: str
     device_kinds: tuple[str, ...]
-    hbm_bytes: int
+    hbm_gib: float  # what the compiler lets programs use
+    hbm_gb_per_second: float
+    bfloat16_teraflops: float
     vmem_bytes: int
     mxu_width: int
     fast_8bit: str  # the type that the MXU multiplies at twice the rate of bfloat16
     cheap_fp8: str  # the FP8 type that widens to bfloat16 at almost no cost
 
+    @property
+    def hbm_bytes(self) -> int:
+        return int(self.hbm_gib * GIB)
+
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v5e", ("TPU v5 lite", "TPU v5e"), 15 * GIB + 768 * MIB, 128 * MIB, 128, "int8", "float8_e4m3b11fnuz"),
-        Chip("v5p", ("TPU v5", "TPU v5p"), 95 * GIB, 64 * MIB, 128, "int8", "float8_e4m3b11fnuz"),
-        Chip("v6e", ("TPU v6 lite", "TPU v6e"), 31 * GIB + 256 * MIB, 128 * MIB, 256, "int8", "float8_e4m3b11fnuz"),
-        Chip("v7x", ("TPU7x",), 94 * GIB + 768 * MIB, 64 * MIB, 256, "float8_e4m3fn", "float8_e4m3fn"),
+        Chip("v5e", ("TPU v5 lite", "TPU v5e"), 15.75, 819, 197, 128 * MIB, 128, "int8", "float8_e4m3b11fnuz"),
+        Chip("v5p", ("TPU v5", "TPU v5p"), 95, 2765, 459, 64 * MIB, 128, "int8", "float8_e4m3b11fnuz"),
+        Chip("v6e", ("TPU v6 lite", "TPU v6e"), 31.25, 1638, 918, 128 * MIB, 256, "int8", "float8_e4m3b11fnuz"),
+        Chip("v7x", ("TPU7x",), 94.75, 3690, 1153.5, 64 * MIB, 256, "float8_e4m3fn", "float8_e4m3fn"),
     )
 }
 

@@ -1,10 +1,17 @@
 """The engine's settings. Each is an argument of `LLM` and a flag of every command."""
 
-from typing import Annotated, Any, Literal
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tpu_serve.validation import Count, Integer, Real
+from tpu_serve.errors import ConfigError
+from tpu_serve.validation import Count, Integer, Real, reported_as
+
+COORDINATOR_PORT = 29500
+PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 
 
 class EngineConfig(BaseModel):
@@ -25,7 +32,7 @@ class EngineConfig(BaseModel):
     max_model_len: Annotated[Integer, Field(ge=2)] | None = None
     """The most tokens in a prompt and its output. Unset, the model's own, or what fits the KV cache."""
     max_num_seqs: Count | None = None
-    """The most sequences in a step. Unset, 256 on an accelerator and 64 on a CPU."""
+    """The most sequences that run at once. Unset, 256 on an accelerator and 64 on a CPU."""
     max_num_batched_tokens: Count | None = None
     """The most tokens in a step. Unset, 2048 on an accelerator and 256 on a CPU."""
     gpu_memory_utilization: Annotated[Real, Field(gt=0, le=1)] = 0.9
@@ -35,9 +42,19 @@ class EngineConfig(BaseModel):
     enable_prefix_caching: bool = True
     """Reuse the keys and values of prefixes that were seen before."""
     tensor_parallel_size: Count = 1
-    """The number of devices to split the model over."""
+    """The number of devices to split each layer over."""
     enable_expert_parallel: bool = True
     """Spread whole experts over the devices, rather than a slice of each."""
+    pipeline_parallel_size: Count = 1
+    """The number of stages, each with its own layers and its own tensor_parallel_size devices."""
+    pipeline_partition: Annotated[list[Count], Field(min_length=1)] | None = None
+    """The layers in each stage, as 3,8,27,8. Unset, $VLLM_PP_LAYER_PARTITION, or an even split."""
+    coordinator_address: str | None = None
+    """Host 0's HOST:PORT. The next port is used too. Unset, $LWS_LEADER_ADDRESS:29500."""
+    num_processes: Count = 1
+    """The number of hosts. Unset, $LWS_GROUP_SIZE or 1."""
+    process_id: Annotated[Integer, Field(ge=0)] | None = None
+    """This host's number. Host 0 serves, and the others follow it. Unset, $LWS_WORKER_INDEX."""
     seed: Annotated[Integer, Field(ge=0)] | None = 0
     """Seeds the requests that bring no seed of their own."""
     skip_tokenizer_init: bool = False
@@ -62,3 +79,58 @@ class EngineConfig(BaseModel):
     """The hosts from which images may be fetched by URL. Unset, none."""
     use_tqdm_on_load: bool = True
     """Show a progress bar while loading."""
+
+    @property
+    def coordinator(self) -> tuple[str, int]:
+        try:
+            parts = urlsplit(f"//{self.coordinator_address}")
+            port = COORDINATOR_PORT if parts.port is None else parts.port
+            if parts.hostname and parts.netloc == self.coordinator_address and 0 < port < 65535:
+                return parts.hostname.encode("idna").decode(), port
+        except ValueError:
+            pass
+        raise ValueError(f"coordinator_address must be HOST:PORT, but is {self.coordinator_address!r}")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pipeline_partition and len(self.pipeline_partition) != self.pipeline_parallel_size:
+            stages, size = len(self.pipeline_partition), self.pipeline_parallel_size
+            raise ValueError(f"pipeline_partition has {stages} stage(s), but pipeline_parallel_size is {size}")
+        if self.num_processes > 1 and None in (self.coordinator_address, self.process_id):
+            raise ValueError("with several processes, each needs coordinator_address and its own process_id")
+        if self.coordinator_address is not None and self.coordinator and "num_processes" not in self.model_fields_set:
+            raise ValueError("coordinator_address needs num_processes")
+        if (self.process_id or 0) >= self.num_processes:
+            raise ValueError(f"process_id is {self.process_id}, but num_processes is {self.num_processes}")
+        return self
+
+
+def engine_config(settings: dict[str, Any]) -> EngineConfig:
+    """The settings that were given, completed from the environment."""
+    implied: dict[str, Any] = {}
+    variables = []
+
+    def read(name: str, variable: str, parse: Any) -> None:
+        if settings.get(name) is None and (text := os.environ.get(variable)):
+            try:
+                settings[name] = parse(text)
+            except ValueError:
+                raise ConfigError(f"{variable} is {text!r}, which is no valid {name}") from None
+            variables.append(variable)
+
+    settings = dict(settings)
+    if isinstance(partition := settings.get("pipeline_partition"), list | tuple) and partition:
+        implied["pipeline_parallel_size"] = len(partition)
+    read("pipeline_partition", PARTITION_VARIABLE, parse_partition)
+    read("num_processes", "LWS_GROUP_SIZE", int)
+    if settings.get("num_processes", 1) != 1:
+        read("process_id", "LWS_WORKER_INDEX", int)
+        read("coordinator_address", "LWS_LEADER_ADDRESS", str)
+    with reported_as(ConfigError, f"with {', '.join(variables)} from the environment" if variables else ""):
+        return EngineConfig(**implied | settings)
+
+
+def parse_partition(text: str) -> list[int]:
+    if not re.fullmatch(r"\s*\d{1,6}(\s*,\s*\d{1,6})*\s*", text):
+        raise ValueError(text)
+    return [int(layers) for layers in text.split(",")]

@@ -13,5 +13,9 @@ class CheckpointError(TpuServeError, ValueError):
     """A checkpoint cannot be found, is damaged, or holds something that cannot be run exactly."""
 
 
+class HostError(TpuServeError):
+    """Another host of the group has failed, is gone or never came."""
+
+
 class RequestError(TpuServeError, ValueError):
     """A prompt or a sampling parameter is invalid. Other requests are unaffected."""

@@ -39,6 +39,10 @@ class Weight(struct.PyTreeNode):
     padding: int = struct.field(pytree_node=False, default=0)  # trailing outputs that only fill a tile
 
     @property
+    def layers(self) -> int:
+        return self.values.shape[0]
+
+    @property
     def groups(self) -> int:
         return self.values.shape[1]
 
@@ -56,6 +60,11 @@ class Weight(struct.PyTreeNode):
     @property
     def blocks(self) -> int:
         return 1 if self.scales is None else self.scales.shape[3 if self.scheme.outputs_first else 2]
+
+
+def weights_in(tree: Any) -> list[Weight]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Weight))
+    return [leaf for leaf in leaves if isinstance(leaf, Weight)]
 
 
 def select_layer(stack: Any, layer: Int32[Array, ""] | int) -> Any:

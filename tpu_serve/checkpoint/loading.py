@@ -8,14 +8,12 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.sharding.mesh import allocate_zeros, bytes_per_device, put_rows, shardings_of
-from tpu_serve.weight import Weight, reinterpret
 
 ALIGNMENT = 64  # of a buffer that XLA:CPU can adopt
 
@@ -40,9 +38,8 @@ def stack_layers(sources: Decoder, mesh: Mesh) -> Decoder:
     if vision := sources.vision:
         mergers = tuple(Stack((merger,)) for merger in vision.mergers)
         vision = vision.replace(embedding=Stack((vision.embedding,)), blocks=runs(vision.blocks), mergers=mergers)
-    return sources.replace(
-        embedding=Stack((sources.embedding,)), blocks=runs(sources.blocks), head=Stack((sources.head,)), vision=vision
-    )
+    embedding, head = (part and Stack((part,)) for part in (sources.embedding, sources.head))
+    return sources.replace(embedding=embedding, blocks=runs(sources.blocks), head=head, vision=vision)
 
 
 def abstract_weights(stacks: Decoder, mesh: Mesh) -> Decoder:
@@ -110,28 +107,3 @@ def _host_buffer(array: jax.ShapeDtypeStruct) -> np.ndarray:
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(array.dtype).reshape(array.sharding.shard_shape(array.shape))
-
-
-def dummy_weights(abstract: Decoder) -> Decoder:
-    """Random weights that keep activations near 1, made on the devices. The layers of a stack are all the same."""
-    keys = (jax.random.key(seed) for seed in itertools.count())
-
-    def make(leaf: Any) -> Any:
-        if not isinstance(leaf, Weight):
-            return jnp.ones(leaf.shape, leaf.dtype)
-        shape, dtype, size = leaf.values.shape, leaf.scheme.dtype, leaf.inputs**-0.5
-        spread = size if leaf.scales is None else 8.0  # which every narrow type can hold
-        if dtype == "int4":
-            values = jax.random.bits(next(keys), (1, *shape[1:]))
-        else:
-            values = jax.random.uniform(next(keys), (1, *shape[1:]), minval=-spread, maxval=spread).astype(dtype)
-        return leaf.replace(
-            values=jnp.broadcast_to(reinterpret(values, leaf.values.dtype), shape),
-            scales=None if leaf.scales is None else jnp.full(leaf.scales.shape, size / spread, jnp.float32),
-            zeros=None if leaf.zeros is None else jnp.zeros(leaf.zeros.shape, jnp.float32),
-        )
-
-    def build() -> Decoder:
-        return jax.tree.map(make, abstract, is_leaf=lambda node: isinstance(node, Weight))
-
-    return jax.jit(build, out_shardings=shardings_of(abstract))()

@@ -5,6 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from tpu_serve.checkpoint.formats.encoding import FP8, Encoding
+from tpu_serve.checkpoint.tensors import FLOATS
 from tpu_serve.chips import LANES
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import CheckpointError
@@ -25,6 +26,7 @@ class Storage:
     inputs: int
     blocks: int  # scales for each output; 0 if there are none
     has_zeros: bool
+    reason: str  # for the arithmetic
 
 
 def choose_storage(
@@ -48,17 +50,37 @@ def choose_storage(
         inputs = round_up(inputs, math.lcm(block or 1, whole_words))
     blocks = inputs // block if block else int(bool(encodings) or dtype in LIMITS)
 
-    wanted = config.quantize_activations
-    if wanted is None:
-        wanted = meant_for_8bit and not exact and backend.is_fast(dtype)
-    possible = dtype in LIMITS and not has_zeros and not (block or 0) % LANES
-    scheme = (
-        Scheme(dtype, outputs_first=True) if spec.role == "embedding" else backend.scheme(dtype, wanted and possible)
-    )
+    fits_kernel = not has_zeros and not (block or 0) % LANES
+    narrow, reason = _activations(dtype, fits_kernel, meant_for_8bit, config, backend)
+    scheme = Scheme(dtype, outputs_first=True) if spec.role == "embedding" else backend.scheme(dtype, narrow)
+    if scheme.dtype != dtype:
+        reason += "; the same values are held as e4m3b11, which it widens faster"
+    elif encodings and dtype in FLOATS:
+        reason = "its parts are stored in different formats, so they are widened"
     outputs = round_up(
         sum(part.share.width for part in spec.parts), 1 if spec.role == "embedding" else backend.alignment
     )
-    return Storage(scheme, backend.buffer_dtype(scheme.dtype), outputs, inputs, blocks, has_zeros)
+    return Storage(scheme, backend.buffer_dtype(scheme.dtype), outputs, inputs, blocks, has_zeros, reason)
+
+
+def _activations(
+    dtype: str, fits_kernel: bool, meant_for_8bit: bool, config: EngineConfig, backend: Backend
+) -> tuple[bool, str]:
+    """Whether activations are quantized to the weights' type, and why."""
+    if dtype not in LIMITS:
+        return False, "4-bit weights are widened in the kernel" if dtype == "int4" else "the weights are not quantized"
+    if not fits_kernel:
+        return False, f"8-bit activations need weights without zero points, in blocks of a multiple of {LANES}"
+    if config.quantize_activations is not None:
+        return config.quantize_activations, f"quantize_activations is {str(config.quantize_activations).lower()}"
+    if config.dtype == "float32":
+        return False, "float32 is the exact mode"
+    if not meant_for_8bit:
+        return False, "the checkpoint was made for wide activations"
+    device = backend.chip.name if backend.chip else "this device"
+    if backend.is_fast(dtype):
+        return True, f"{device} multiplies {dtype} at twice the rate"
+    return False, f"{device} multiplies {dtype} no faster"
 
 
 def _block(spec: MatrixSpec, encodings: list[Encoding]) -> int | None:

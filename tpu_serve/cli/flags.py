@@ -12,12 +12,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
-from tpu_serve.config import EngineConfig
+from tpu_serve.config import EngineConfig, parse_partition
 
 Reader = dict[str, Any]  # options of `add_argument`
 
 SEVERAL: Reader = {"nargs": "+", "action": "extend"}
-SHORT = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 
 
@@ -38,7 +38,9 @@ def add_flags(
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     fitting = {"type": lambda text: None if text in ("auto", "-1") else _integer(text)}
-    add_flags(parser, "engine", EngineConfig, readers={"max_model_len": fitting, "allowed_media_domains": SEVERAL})
+    partition = {"type": _partition, "action": "store", "metavar": "N,N,..."}
+    readers = {"max_model_len": fitting, "allowed_media_domains": SEVERAL, "pipeline_partition": partition}
+    add_flags(parser, "engine", EngineConfig, readers=readers)
 
 
 def json_value() -> Reader:
@@ -95,6 +97,13 @@ def _integer(text: str) -> int:
     if not (match := re.fullmatch(r"(-?\d{1,30}(?:\.\d{1,9}(?=[kmgKMG]))?)([kmgKMG]?)", text)):
         raise argparse.ArgumentTypeError(f"expected a whole number, such as 4096 or 4K, but got {text!r}")
     return int(Fraction(match[1]) * MULTIPLES[match[2]])
+
+
+def _partition(text: str) -> list[int]:
+    try:
+        return parse_partition(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected each stage's layers, as 3,8,27,8, but got {text!r}") from None
 
 
 def _json(text: str) -> Any:

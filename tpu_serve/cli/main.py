@@ -5,14 +5,15 @@ import os
 import sys
 from typing import NoReturn
 
-from tpu_serve.cli import bench, convert, serve, text
+from tpu_serve.cli import bench, convert, plan, serve, text
 from tpu_serve.cli.flags import in_plain_spelling
-from tpu_serve.errors import TpuServeError
+from tpu_serve.errors import HostError, TpuServeError
 
 COMMANDS = [
     (serve.serve, serve.add_serve_flags),
     (text.generate, text.add_generate_flags),
     (text.chat, text.add_chat_flags),
+    (plan.plan, plan.add_plan_flags),
     (convert.convert, convert.add_convert_flags),
     (bench.bench, bench.add_bench_flags),
 ]
@@ -50,7 +51,7 @@ def main() -> int:
         return arguments.run(arguments)
     except TpuServeError as error:
         print(f"tpu-serve: error: {error}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, HostError) else 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough, as with `| head`

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tpu_serve.cli.flags import SEVERAL, add_engine_flags, add_flags, given, json_value
 from tpu_serve.cli.vllm_flags import add_vllm_flags, report_ignored
-from tpu_serve.config import EngineConfig
+from tpu_serve.config import EngineConfig, engine_config
 from tpu_serve.errors import ConfigError, TpuServeError
 from tpu_serve.notes import show_notes
 from tpu_serve.serving.config import ServerConfig
@@ -18,6 +18,7 @@ from tpu_serve.validation import reported_as
 
 if TYPE_CHECKING:
     from tpu_serve.engine.engine import Engine
+    from tpu_serve.runner.hosts import Hosts
 
 KEY_VARIABLES = ("TPU_SERVE_API_KEY", "VLLM_API_KEY")
 
@@ -34,9 +35,12 @@ def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfi
     if "chat_template" in settings:
         settings["chat_template"] = _read_template(settings["chat_template"])
     with reported_as(ConfigError):
-        config, engine_config = ServerConfig(**settings), EngineConfig(**given(arguments, EngineConfig))
+        config = ServerConfig(**settings)
+    for_engine = engine_config(given(arguments, EngineConfig))
+    if for_engine.process_id:
+        return _follow(model, for_engine)
 
-    service = lifecycle.serve(model, config, lambda: (make_engine or _make_engine)(model, engine_config))
+    service = lifecycle.serve(model, config, lambda: (make_engine or _make_engine)(model, for_engine))
     if isinstance(service.failure, TpuServeError):
         raise service.failure
     status = 1 if service.failure else 0
@@ -60,6 +64,18 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         "--disable-log-requests", dest="enable_log_requests", action="store_false", default=False, help="The default."
     )
     add_vllm_flags(parser)
+
+
+def _follow(model: str, config: EngineConfig) -> int:
+    """A follower opens no port. The leader's calls need it, so on a signal it only asks the leader to drain."""
+    from tpu_serve.engine.startup import follow
+
+    def on_ready(hosts: "Hosts") -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: hosts.ask_to_leave())
+
+    follow(model, config, on_ready)
+    return 0
 
 
 def _make_engine(model: str, config: EngineConfig) -> "Engine":

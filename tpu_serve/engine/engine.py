@@ -3,44 +3,49 @@
 import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tpu_serve.checkpoint.contents import download
-from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.intake import Intake
 from tpu_serve.engine.request import Completion, Request
 from tpu_serve.engine.scheduler import Chunk, Scheduler
+from tpu_serve.engine.startup import Startup
 from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.outputs import Logprob
 from tpu_serve.runner.batch import Work
+from tpu_serve.runner.hosts import Hosts
 from tpu_serve.runner.logprobs import Scores
-from tpu_serve.runner.plan import make_plan
 from tpu_serve.runner.runner import Runner
 from tpu_serve.runner.sampling import NO_TOKEN, draw_row, needs_adjustments
 from tpu_serve.runner.step import StepOutput
-from tpu_serve.sharding.mesh import find_devices
 
 logger = logging.getLogger(__name__)
 
 
+class _Flight(NamedTuple):
+    """A step that the devices have been given."""
+
+    chunks: list[Chunk[Completion]]
+    works: list[Work]
+    output: StepOutput
+
+
 class Engine:
     def __init__(self, model: str, config: EngineConfig) -> None:
-        self.folder = Folder.find(model, config.revision, config.download_dir)
-        self.config = config
-        self.plan = plan = make_plan(self.folder, config, find_devices())
-        self.intake = Intake(self.folder, config, plan)
-        for note in plan.notes:
-            logger.info(note)
-        if config.load_format != "dummy":
-            download(self.folder)
-        self.runner = Runner(plan, config)
+        self.config, self.hosts = config, Hosts(config)
+        with self.hosts.failing_together():
+            startup = Startup(model, config, self.hosts)
+            self.folder, self.plan = startup.folder, startup.plan
+            self.intake = Intake(self.folder, config, self.plan)
+            self.runner = Runner(startup.load(), self.hosts)
         self.scheduler = self._new_scheduler()
+        self._flights: deque[_Flight] = deque()
         self._unfinished: dict[Completion, None] = {}  # in order of arrival
         self._interrupted = False
 
@@ -72,11 +77,10 @@ class Engine:
         if self._interrupted:
             self._start_over()
         self._interrupted = True  # until the end of this step, whatever is raised and wherever
-        chunks = self.scheduler.schedule()
-        works = [self._work(chunk) for chunk in chunks]
-        if masks := _masks(chunks, works):
-            self.runner.set_masks(masks)
-        advanced = self._commit(chunks, works, self.runner.run(works)) if works else []
+        while len(self._flights) < len(self.plan.stages) and (chunks := self.scheduler.schedule()):
+            works = [self._work(chunk) for chunk in chunks]
+            self._flights.append(_Flight(chunks, works, self.runner.run(works, _masks(chunks, works))))
+        advanced = self._commit(*self._flights.popleft()) if self._flights else []
         self._interrupted = False
         return advanced
 
@@ -89,7 +93,7 @@ class Engine:
             stops = request.end_tokens | set(params.stop_token_ids)
             self.runner.set_adjustments(slot, params, request.prompt, completion.tokens[len(request.prompt) :], stops)
         draw = draw_row(params, slot, completion.seed, completion.generated) if end == len(completion.tokens) else None
-        first, last = completion.unscored.start, min(completion.unscored.stop, end)
+        first, last = max(completion.unscored.start, start), min(completion.unscored.stop, end)
         targets = request.prompt[first + 1 : last + 1]
         tokens = completion.tokens[start:end]
         work = Work(tokens, start, completion.pages, draw, targets, first - start, params.prompt_logprobs or 0)
@@ -111,6 +115,7 @@ class Engine:
         return work._replace(position_shifts=shifts.take(range(start, end), axis=0, mode="clip"), features=features)
 
     def _commit(self, chunks: list[Chunk[Completion]], works: list[Work], output: StepOutput) -> list[Request]:
+        self.scheduler.complete(chunks)
         target_scores = _rows(output.target_scores)
         for (completion, *_), work in zip(chunks, works, strict=True):
             if work.targets and completion.request.prompt_logprobs is not None:
@@ -120,7 +125,11 @@ class Engine:
         drawn = [chunk.sequence for chunk, work in zip(chunks, works, strict=True) if work.draw]
         wanted = any(completion.request.params.logprobs is not None for completion in drawn)
         token_scores = _rows(output.token_scores) if wanted else itertools.repeat(None)
+        advanced: dict[Request, None] = {}
         for completion, token, row in zip(drawn, np.asarray(output.tokens).tolist(), token_scores, strict=False):
+            if completion not in self._unfinished:  # aborted in flight
+                continue
+            advanced[completion.request] = None
             top_count = completion.request.params.logprobs
             if token == NO_TOKEN:
                 completion.fail(_why_no_token(completion))
@@ -131,7 +140,7 @@ class Engine:
             if completion.finished:
                 del self._unfinished[completion]
                 self.scheduler.remove(completion)
-        return list(dict.fromkeys(completion.request for completion in drawn))
+        return list(advanced)
 
     def _logprobs(self, token: int, row: Scores, top_count: int) -> dict[int, Logprob]:
         top_count = min(top_count, self.plan.family.vocab_size)
@@ -145,6 +154,7 @@ class Engine:
     def _start_over(self) -> None:
         """After a step that did not end, neither the pages nor the cache can be trusted. Only tokens are kept."""
         self.runner.reset()
+        self._flights.clear()
         self.scheduler = self._new_scheduler()
         self._unfinished = {completion: None for completion in self._unfinished if not completion.finished}
         for completion in self._unfinished:
@@ -152,9 +162,8 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler[Completion]:
         paging, limits = self.plan.paging, self.plan.limits
-        return Scheduler(
-            paging.pages, paging.page_size, limits.sequences, limits.tokens, self.config.enable_prefix_caching
-        )
+        caching, stages = self.config.enable_prefix_caching, len(self.plan.stages)
+        return Scheduler(paging.pages, paging.page_size, limits.sequences, limits.tokens, caching, stages)
 
 
 def _masks(chunks: list[Chunk[Completion]], works: list[Work]) -> dict[int, bytes]:

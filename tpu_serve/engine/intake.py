@@ -44,7 +44,7 @@ class Intake:
         ends.append(tokenizer.pretrained.eos_token_id if tokenizer else None)
         listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
         self.end_tokens = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
-        self.grammars = tokenizer and Grammars(tokenizer, vocab_size, self.end_tokens)
+        self.grammars = Grammars(tokenizer, vocab_size, self.end_tokens) if tokenizer else None
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

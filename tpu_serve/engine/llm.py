@@ -9,16 +9,18 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from tpu_serve.config import EngineConfig
+from tpu_serve.config import engine_config
 from tpu_serve.engine.engine import Engine
 from tpu_serve.engine.intake import Prompt
 from tpu_serve.engine.messages import Conversation
 from tpu_serve.engine.request import Request
-from tpu_serve.errors import ConfigError, RequestError, TpuServeError
+from tpu_serve.engine.startup import follow
+from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.notes import show_notes
 from tpu_serve.outputs import RequestOutput
+from tpu_serve.planning.describing import describe
+from tpu_serve.planning.report import PlanReport
 from tpu_serve.sampling_params import SamplingParams
-from tpu_serve.validation import reported_as
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -27,16 +29,24 @@ class LLM:
     """A model on this process's devices, from a hub name or a folder. `settings` are those of docs/python.md.
 
     The engine runs in the calling thread, with no event loop of its own. Calls from several threads, and streams that
-    are open at once, share its steps.
+    are open at once, share its steps. With several hosts, only host 0 gets an `LLM`: the others follow it until it
+    closes, and then exit.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        with reported_as(ConfigError):
-            config = EngineConfig(**settings)
+        config = engine_config(settings)
         show_notes()
+        if config.process_id:
+            follow(os.fspath(model), config)
+            raise SystemExit(0)
         self._lock = threading.Lock()
         self._abandoned: list[Request] = []
         self._open_engine: Engine | None = Engine(os.fspath(model), config)
+
+    @property
+    def plan(self) -> PlanReport:
+        """The layout, the memory and the kernels, as `tpu-serve plan` reports them. A notebook shows it as tables."""
+        return describe(self._engine.plan)
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True

@@ -63,7 +63,7 @@ class Completion(Sequence):
     def __init__(self, request: Request, index: int) -> None:
         super().__init__(list(request.prompt), request.cache_salt, request.image_marks)
         self.request, self.seed = request, request.seed + index
-        self.guide = request.matcher and Guide(request.matcher)
+        self.guide = Guide(request.matcher) if request.matcher else None
         self._detokenizer = request.tokenizer and Detokenizer(
             request.tokenizer.core, request.prompt, request.params, request.hidden_tokens
         )

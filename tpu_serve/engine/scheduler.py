@@ -2,6 +2,9 @@
 
 A sequence has no phase, only a count of computed tokens: a prompt's chunk, a decode and the recomputation after a
 preemption are all the next tokens that are not yet computed. The oldest sequence goes first and is preempted last.
+
+With pipeline stages, several steps are in flight. Each stage runs them in order, so a later step may read or reuse an
+earlier one's pages at once. Only a token that is yet to be sampled must be waited for.
 """
 
 from collections import deque
@@ -21,6 +24,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
     slot: int | None = None  # its row in the devices' per-sequence state, while it runs
+    in_flight: int = 0  # its chunks that are scheduled, but not yet completed
     cached_tokens: int | None = None  # how many the prefix cache supplied when it first ran
 
     @property
@@ -42,17 +46,20 @@ class Chunk(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     """The pool must be able to hold the longest sequence alone."""
 
-    def __init__(self, pages: int, page_size: int, max_sequences: int, max_tokens: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, pages: int, page_size: int, max_sequences: int, max_tokens: int, prefix_caching: bool, stages: int = 1
+    ) -> None:
         self.pool = PagePool(pages)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
         self._free_slots = list(range(max_sequences))
         self._page_size, self._max_tokens, self._prefix_caching = page_size, max_tokens, prefix_caching
+        self._stages = stages
 
     def add(self, sequence: S) -> None:
         """Takes a sequence that is new, or that a discarded scheduler held."""
-        sequence.computed, sequence.pages, sequence.slot = 0, [], None
+        sequence.computed, sequence.pages, sequence.slot, sequence.in_flight = 0, [], None, 0
         self.waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
@@ -62,19 +69,24 @@ class Scheduler(Generic[S]):
             self._stop(sequence, sequence.slot)
 
     def schedule(self) -> list[Chunk[S]]:
-        """The next step. Its tokens count as computed from here on, so the caller must run it."""
+        """The next step. Its tokens count as computed from here on, so the caller must run it, and complete it."""
         chunks: list[Chunk[S]] = []
-        budget, preemptions = self._max_tokens, self.preemptions
-        while budget:
-            admitted = len(chunks) == len(self.running)
+        budget, preemptions, next_up = self._max_tokens, self.preemptions, 0
+        # A step that took every sequence would leave the other stages nothing to do.
+        share = -(-(len(self.running) + min(len(self.waiting), len(self._free_slots))) // self._stages)
+        while budget and len(chunks) < share:
+            admitted = next_up >= len(self.running)
             if admitted and (self.preemptions > preemptions or not self._admit()):
                 break
-            sequence = self.running[len(chunks)]
+            sequence = self.running[next_up]
             if not self._grow(sequence):
                 self._preempt_youngest()
                 continue
-            start = sequence.computed
+            next_up += 1
+            if (start := sequence.computed) == len(sequence.tokens):
+                continue
             sequence.computed = min(len(sequence.tokens), start + budget)
+            sequence.in_flight += 1
             budget -= sequence.computed - start
             chunks.append(Chunk(sequence, start, sequence.computed, admitted))
             # Writes come before reads within a step, so even this step's sequences may share these pages.
@@ -82,9 +94,13 @@ class Scheduler(Generic[S]):
                 self.pool.publish(sequence.pages[index], key)
         return chunks
 
+    def complete(self, chunks: list[Chunk[S]]) -> None:
+        for chunk in chunks:
+            chunk.sequence.in_flight -= 1
+
     def _admit(self) -> bool:
         """Starts the oldest waiting sequence if all of it fits, so that no prompt is begun only to be dropped."""
-        if not (self.waiting and self._free_slots):
+        if not (self.waiting and self._free_slots) or self.waiting[0].in_flight:  # it must not draw a token twice
             return False
         sequence = self.waiting[0]
         cached = self.pool.find(self._keys(sequence, 0, sequence.skippable))

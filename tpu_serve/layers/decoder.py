@@ -27,7 +27,6 @@ class Seen(NamedTuple):
 
     is_image: Bool[Array, " tokens"]
     features: Float[Array, "levels tokens hidden"]  # an embedding, then what is added after each of the first layers
-    position_shifts: Int32[Array, "tokens 3"]
 
     def embed(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
         return jnp.where(self.is_image[:, None], self.features[0], x)
@@ -83,32 +82,50 @@ class Head(struct.PyTreeNode):
 
 
 class Decoder(struct.PyTreeNode):
-    embedding: Embedding
+    """The whole model, or a stage of it: a range of layers, and those of the other parts that go with them."""
+
+    embedding: Embedding | None
     blocks: tuple[Block, ...]  # declared, one for each layer; loaded, one for each stacked run of alike layers
-    head: Head
+    head: Head | None
     rope: Rope = struct.field(pytree_node=False)
     vision: VisionTower | None = None  # a program of its own runs it
+    first_layer: int = struct.field(pytree_node=False, default=0)
+
+    def stage(self, layers: range) -> "Decoder":
+        """The tower goes with the head, since the host that schedules reads what both of them yield."""
+        is_last = layers.stop == len(self.blocks)
+        return self.replace(
+            embedding=None if layers.start else self.embedding,
+            blocks=self.blocks[layers.start : layers.stop],
+            head=self.head if is_last else None,
+            vision=self.vision if is_last else None,
+            first_layer=layers.start,
+        )
 
     def __call__(
         self,
-        tokens: Int32[Array, " tokens"],
+        x: Int32[Array, " tokens"] | Float[Array, "tokens hidden"],
         pool: Pool,
         batch: RaggedBatch,
+        position_shifts: Int32[Array, "tokens 3"] | None,
         seen: Seen | None,
         backend: Backend,
         dtype: Any,
     ) -> tuple[Float[Array, "tokens hidden"], Pool]:
-        _, positions = batch.locate(len(tokens))
-        positions = positions[:, None] + (seen.position_shifts if seen else 0)
-        once = plan_writes(batch, len(tokens), pool, backend), self.rope.at(positions)
+        """The first stage takes tokens, and the others what the one before yields. Each has a pool of its own."""
+        _, positions = batch.locate(len(x))
+        positions = positions[:, None] + (0 if position_shifts is None else position_shifts)
+        once = plan_writes(batch, len(x), pool, backend), self.rope.at(positions)
         context = Context(backend, batch, *lax.optimization_barrier(once))  # or XLA sinks them into the layers' loop
 
         def run_layer(stack: Block, first: int, carry: tuple[Array, Pool], index: Array) -> tuple[Any, None]:
             x, pool = select_layer(stack, index)(*carry, first + index, context)
-            return (seen.add(x, first + index) if seen else x, pool), None
+            return (seen.add(x, self.first_layer + first + index) if seen else x, pool), None
 
-        x = self.embedding(tokens, dtype)
-        carry, first = (seen.embed(x) if seen else x, pool), 0
+        if self.embedding:
+            x = self.embedding(x, dtype)
+            x = seen.embed(x) if seen else x
+        carry, first = (x, pool), 0
         for stack in self.blocks:
             depth = len(stack.attention_norm.scale)
             carry, _ = lax.scan(partial(run_layer, stack, first), carry, jnp.arange(depth))

@@ -14,10 +14,16 @@ from tpu_serve.runner.plan import Plan
 from tpu_serve.sharding.mesh import sharded
 
 
+def encoder_inputs(plan: Plan, imaging: Imaging, bucket: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    """The patches, and how many there are down and across."""
+    vision, mesh = imaging.vision, plan.stages[-1].mesh
+    patches = sharded(mesh, (bucket * vision.spatial_merge_size**2, 3 * vision.patch_size**2), jnp.uint8)
+    return patches, sharded(mesh, [2], jnp.int32)
+
+
 def compile_encoder(plan: Plan, imaging: Imaging, bucket: int) -> jax.stages.Compiled:
-    vision, processor = imaging.vision, imaging.processor
-    patches = sharded(plan.mesh, (bucket * vision.spatial_merge_size**2, 3 * vision.patch_size**2), jnp.uint8)
-    arguments = (plan.weights.vision, patches, sharded(plan.mesh, [2], jnp.int32))
+    stage, processor = plan.stages[-1], imaging.processor
+    arguments = (stage.weights.vision, *encoder_inputs(plan, imaging, bucket))
     mean, deviation = (np.array(values, np.float32)[:, None] for values in (processor.image_mean, processor.image_std))
 
     def encode(
@@ -27,7 +33,7 @@ def compile_encoder(plan: Plan, imaging: Imaging, bucket: int) -> jax.stages.Com
         return tower(pixels.astype(plan.dtype), grid, plan.backend)
 
     specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
-    mapped: Any = jax.shard_map(encode, mesh=plan.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
+    mapped: Any = jax.shard_map(encode, mesh=stage.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
     return jax.jit(mapped).lower(*arguments).compile()
 
 

@@ -80,11 +80,6 @@ class Adjustments(NamedTuple):
     bias: Float32[Array, "slots local_vocab"]
 
     @classmethod
-    def abstract(cls, mesh: Mesh, slots: int, local_vocab: int) -> Any:
-        shapes: list[Any] = [sharded(mesh, (slots, local_vocab), dtype, split_axis=1) for dtype in ("int32", "float32")]
-        return cls(*shapes)
-
-    @classmethod
     def row(
         cls, width: int, params: SamplingParams, prompt: Sequence[int], output: Sequence[int], stops: Collection[int]
     ) -> Any:
@@ -113,6 +108,21 @@ class Adjustments(NamedTuple):
         local = tokens - first_local(width)
         local = jnp.where((draws.adjusted > 0) & (local >= 0), local, width)
         return self._replace(history=self.history.at[draws.slot, local].add(ONE_OUTPUT, mode="drop"))
+
+
+class Sampler(NamedTuple):
+    """What sampling keeps on the devices."""
+
+    adjustments: Adjustments
+    masks: Masks
+
+    @classmethod
+    def abstract(cls, mesh: Mesh, slots: int, local_vocab: int) -> "Sampler":
+        def rows(width: int, dtype: str) -> Any:
+            return sharded(mesh, (slots, width), dtype, split_axis=1)
+
+        adjustments = Adjustments(rows(local_vocab, "int32"), rows(local_vocab, "float32"))
+        return cls(adjustments, rows(local_vocab // MASK_BITS, "uint32"))
 
 
 def sample(logits: Logits, draws: Draws, adjustments: Adjustments, masks: Masks) -> Int32[Array, " rows"]:

@@ -13,6 +13,7 @@ from tpu_serve.outputs import RequestOutput
 
 if TYPE_CHECKING:
     from tpu_serve.engine.engine import Engine
+    from tpu_serve.runner.hosts import Hosts
 
 
 class Listener(Protocol):
@@ -57,6 +58,10 @@ class EngineThread:
         waiting = len(scheduler.waiting) + self._sent - self._received
         return Load(len(scheduler.running), waiting, 1 - len(pool.free) / len(pool.holders), scheduler.preemptions)
 
+    @property
+    def hosts(self) -> "Hosts | None":
+        return self._engine.hosts if self._engine else None
+
     def stop(self, patience: float) -> bool:
         """Whether it has stopped. One that is loading or hung cannot be interrupted."""
         self._orders.put(None)
@@ -66,15 +71,20 @@ class EngineThread:
     def _run(self) -> None:
         try:
             self._engine = engine = self._make_engine()
-            engine.warm_up()
-            self._tell(self._listener.on_ready, engine)
-            while self._obey_orders(engine):
-                self.busy_since = time.monotonic()
-                outputs = [request.take_output() for request in engine.step()]
-                self.busy_since = None
-                self._tell(self._listener.on_step, outputs)
+            with engine.hosts.failing_together():
+                self._serve(engine)
+            engine.hosts.close()
         except BaseException as error:  # noqa: BLE001  (even a panic in a Rust library must not pass unnoticed)
             self._tell(self._listener.on_failure, error)
+
+    def _serve(self, engine: "Engine") -> None:
+        engine.warm_up()
+        self._tell(self._listener.on_ready, engine)
+        while self._obey_orders(engine):
+            self.busy_since = time.monotonic()
+            outputs = [request.take_output() for request in engine.step()]
+            self.busy_since = None
+            self._tell(self._listener.on_step, outputs)
 
     def _obey_orders(self, engine: "Engine") -> bool:
         """Waits until there is something to step. False means stop."""

@@ -38,7 +38,7 @@ class _Life:
     service: Service
 
     def __init__(self, config: ServerConfig) -> None:
-        self.config, self.ends_at = config, math.inf
+        self.config, self.ends_at, self.signalled = config, math.inf, False
 
     async def run(self, model: str, make_engine: Callable[[], "Engine"]) -> Service:
         config, tls = self.config, read_tls(self.config)
@@ -48,7 +48,7 @@ class _Life:
         self.service = service = Service(model, config, make_engine)
         rpcs, routes = GrpcServer(service, tls), HttpServer(service, listener, GRACE_SECONDS)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._drain)
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         await rpcs.set_health(False)
         await rpcs.server.start()
         serving_routes = asyncio.create_task(routes.serve([listener]))
@@ -71,6 +71,7 @@ class _Life:
             with suppress(TimeoutError):
                 await asyncio.wait_for(service.status_changed.wait(), TICK_SECONDS)
             service.check_timeouts()
+            self._check_hosts()
             if service.status_changed.is_set():
                 service.status_changed.clear()
                 await rpcs.set_health(service.status is Status.READY)
@@ -80,15 +81,28 @@ class _Life:
         failure = self.service.failure
         if self.service.status is Status.READY:
             logger.info("Ready.")
-        elif isinstance(failure, TpuServeError):  # a refusal while loading, which the command reports
+        elif isinstance(failure, TpuServeError):  # a refusal while loading or a lost host, which the command reports
             self.ends_at = 0
         elif failure:
             logger.error("The engine has failed, so the server will exit.", exc_info=failure)
             self.ends_at = min(self.ends_at, time.monotonic() + FAILED_SECONDS)
 
+    def _check_hosts(self) -> None:
+        service, hosts = self.service, self.service.thread.hosts
+        if hosts and hosts.failure and not service.failure:
+            service.on_failure(hosts.failure)
+        elif hosts and hosts.leaving:
+            self._drain()
+
+    def _on_signal(self) -> None:
+        if self.signalled or self.service.status is Status.FAILED:
+            self.ends_at = 0
+        else:
+            self._drain()
+        self.signalled = True
+
     def _drain(self) -> None:
         if self.service.status in (Status.DRAINING, Status.FAILED):
-            self.ends_at = 0
             return
         logger.info("Finishing %d open call(s). A second signal ends them.", len(self.service.jobs))
         self.service.set_status(Status.DRAINING)

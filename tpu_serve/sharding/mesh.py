@@ -1,38 +1,16 @@
-"""The mesh has one axis. The step runs inside one `shard_map` over it, so these are the only collectives."""
+"""A stage's mesh has one axis. Its step runs inside one `shard_map` over it, so these are the only collectives."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32, Shaped
 
-from tpu_serve.errors import ConfigError
-
 AXIS = "model"
-
-
-def find_devices() -> list[Any]:
-    if not any(Path("/dev").glob("accel[0-9]*")) and not any(Path("/dev/vfio").glob("[0-9]*")):
-        # With no TPU attached, an installed libtpu would still wait for a cloud metadata server.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    return jax.devices()
-
-
-def make_mesh(devices: Sequence[Any], size: int) -> Mesh:
-    platform = devices[0].platform
-    if size > len(devices):
-        cure = f"set JAX_NUM_CPU_DEVICES={size} before starting Python" if platform == "cpu" else "lower it"
-        raise ConfigError(f"tensor_parallel_size is {size}, but JAX sees {len(devices)} {platform} device(s); {cure}")
-    if size == len(devices):
-        return Mesh(mesh_utils.create_device_mesh((size,), devices), (AXIS,))  # neighbours in the ring share a link
-    return Mesh(np.array(devices[:size]), (AXIS,))
 
 
 def sharded(mesh: Mesh, local_shape: Sequence[int], dtype: Any, split_axis: int | None = None) -> jax.ShapeDtypeStruct:
@@ -46,9 +24,13 @@ def shardings_of(abstract: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding, abstract)
 
 
+def local_part(abstract: Any) -> jax.ShapeDtypeStruct:
+    """An abstract array as one device sees it."""
+    return jax.ShapeDtypeStruct(abstract.sharding.shard_shape(abstract.shape), abstract.dtype)
+
+
 def bytes_per_device(abstract: Any) -> int:
-    leaves = jax.tree.leaves(abstract)
-    return sum(int(np.prod(leaf.sharding.shard_shape(leaf.shape))) * leaf.dtype.itemsize for leaf in leaves)
+    return sum(local_part(leaf).size * leaf.dtype.itemsize for leaf in jax.tree.leaves(abstract))
 
 
 def allocate_zeros(abstract: Any) -> Any:
@@ -56,6 +38,15 @@ def allocate_zeros(abstract: Any) -> Any:
         return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract)
 
     return jax.jit(zeros, out_shardings=shardings_of(abstract))()
+
+
+def place(array: Shaped[np.ndarray, "*shape"], sharding: jax.sharding.Sharding) -> Shaped[Array, "*shape"]:
+    """For an array that each host has whole. `device_put` would have the hosts compare theirs first."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def replicate(array: Shaped[np.ndarray, "*shape"], mesh: Mesh) -> Shaped[Array, "*shape"]:
+    return place(array, NamedSharding(mesh, PartitionSpec()))
 
 
 def put_rows(arrays: Any, rows: Any, start: Int32[Array, ""]) -> Any:

@@ -105,7 +105,7 @@ class VllmEngine(VllmEngineServicer):
     async def GetLoads(self, request: pb.GetLoadsRequest, _: ServicerContext) -> pb.GetLoadsResponse:
         self._service.require_ready()
         load, plan = self._service.thread.load(), self._service.engine.plan
-        capacity = plan.paging.pages * plan.paging.page_size
+        capacity = plan.paging.tokens
         unstarted = {
             answer.request for job in self._service.jobs for answer in job.answers if not answer.request.started_at
         }

@@ -1,0 +1,35 @@
+"""The `plan` command."""
+
+import argparse
+import json
+import os
+
+from tpu_serve.cli.flags import add_engine_flags, given
+from tpu_serve.config import EngineConfig, engine_config
+from tpu_serve.errors import ConfigError
+
+
+def plan(arguments: argparse.Namespace) -> int:
+    """Say whether a model fits some hardware, and how it would run. It needs neither the weights nor the hardware."""
+    config = engine_config(given(arguments, EngineConfig))
+    if arguments.target is not None:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # it must not take an accelerator from a server
+    from tpu_serve.planning.forecast import forecast
+
+    report = forecast(arguments.model, config, arguments.target, arguments.compile)
+    print(json.dumps(report.to_dict()) if arguments.json else report, flush=True)
+    if not report.fits:
+        raise ConfigError(f"the model does not fit {report.target}: {report.problem}")
+    return 0
+
+
+def add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder with a config.json."
+    )
+    parser.add_argument("--target", metavar="SLICE", help="As v6e:2x2 or v6e-4. Unset, this host's own devices.")
+    parser.add_argument(
+        "--compile", action="store_true", help="Build every program, and report the compiler's figures."
+    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    add_engine_flags(parser)

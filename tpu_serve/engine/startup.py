@@ -1,0 +1,89 @@
+"""What every host does before the first step. At each turn the hosts wait, and compare what they have."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from tpu_serve.checkpoint.contents import download
+from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.tensors import Contents
+from tpu_serve.config import EngineConfig
+from tpu_serve.planning.advice import fitting_plan
+from tpu_serve.planning.describing import summary
+from tpu_serve.planning.planner import Planner
+from tpu_serve.runner import runner
+from tpu_serve.runner.hosts import Hosts
+from tpu_serve.runner.pipeline import Pipeline
+from tpu_serve.runner.self_check import check_kernels
+
+logger = logging.getLogger(__name__)
+
+OWN_SETTINGS = {"process_id", "coordinator_address", "revision", "download_dir", "use_tqdm_on_load"}
+SAMPLED_TENSORS, SAMPLED_VALUES = 16, 64
+CHECKED_PLATFORMS = ("tpu",)  # on a CPU the kernels are interpreted, which the tests cover
+
+
+class Startup:
+    def __init__(self, model: str, config: EngineConfig, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self.folder = Folder.find(model, config.revision, config.download_dir)
+        planner = Planner(self.folder, config)
+        self._contents = planner.contents
+        self._agree(lambda: _versions() | config.model_dump(exclude=OWN_SETTINGS) | _model(planner))
+        self.plan = fitting_plan(planner, hosts.find_hardware())
+        self._agree(lambda: {"the plan": summary(self.plan), "the image processor": self.plan.imaging})
+
+    def load(self) -> Pipeline:
+        plan = self.plan
+        for note in (summary(plan), *plan.notes):
+            logger.info(note)
+        if plan.backend.platform in CHECKED_PLATFORMS:
+            check_kernels(plan)
+        if contents := self._contents:
+            download(self.folder)
+            self._agree(lambda: {"a sample of the weights": _sample(contents)})
+        pipeline = Pipeline(plan)
+        self._agree(dict)
+        return pipeline
+
+    def _agree(self, facts: Callable[[], dict[str, Any]]) -> None:
+        if self._hosts.several:
+            self._hosts.agree(facts())
+
+
+def follow(model: str, config: EngineConfig, on_ready: Callable[[Hosts], None] = lambda _: None) -> None:
+    """The whole life of a host that does not lead."""
+    hosts = Hosts(config)
+    with hosts.failing_together():
+        pipeline = Startup(model, config, hosts).load()
+        on_ready(hosts)
+        logger.info("Following host 0.")
+        runner.follow(pipeline, hosts)
+
+
+def _versions() -> dict[str, Any]:
+    return {f"the version of {name}": version(name) for name in ("tpu-serve", "jax", "jaxlib")}
+
+
+def _model(planner: Planner) -> dict[str, Any]:
+    """By content, since hosts may keep it in different places."""
+    tensors = planner.contents.tensors.values() if planner.contents else ()
+    headers = sorted((tensor.name, tensor.dtype, tensor.shape) for tensor in tensors)
+    return {f"the model's {name}": value for name, value in planner.family} | {
+        "the model's family": planner.family.model_type,
+        "the digest of the headers": _digest(json.dumps(headers)),
+    }
+
+
+def _sample(contents: Contents) -> str:
+    """Two trainings of one model differ in nothing else."""
+    names = sorted(contents.tensors)
+    tensors = [contents.tensors[name] for name in names[:: max(len(names) // SAMPLED_TENSORS, 1)]]
+    return _digest("".join(t.flat(0, min(t.size, SAMPLED_VALUES)).tobytes().hex() for t in tensors if t.size))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

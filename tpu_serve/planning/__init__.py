@@ -1,0 +1,1 @@
+"""Makes plans, finds those that fit, and explains them."""

@@ -1,0 +1,136 @@
+"""Makes plans from the config and the safetensors headers alone. Start-up and `tpu-serve plan` both come here."""
+
+from dataclasses import replace
+from typing import Any
+
+from tpu_serve.checkpoint.contents import read_contents
+from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.formats import parse_quantization
+from tpu_serve.checkpoint.formats.encoding import Quantization
+from tpu_serve.checkpoint.loading import abstract_weights, stack_layers
+from tpu_serve.checkpoint.matching import Matcher
+from tpu_serve.checkpoint.schemes import QUANTIZED_ON_LOAD
+from tpu_serve.config import EngineConfig
+from tpu_serve.errors import ConfigError
+from tpu_serve.layers.decoder import Decoder
+from tpu_serve.models import parse_family
+from tpu_serve.ops.attention import pool_width
+from tpu_serve.ops.backend import Backend, choose_backend
+from tpu_serve.planning.scratch import encoder_scratch, step_scratch
+from tpu_serve.runner.capacity import plan_paging, stage_layers, step_limits
+from tpu_serve.runner.imaging import read_imaging
+from tpu_serve.runner.plan import Plan, Stage, State
+from tpu_serve.runner.sampling import Sampler
+from tpu_serve.sharding.hardware import Hardware
+from tpu_serve.sharding.mesh import bytes_per_device, sharded
+from tpu_serve.sharding.rules import Rules
+
+CPU_POOL_BYTES = 10**9
+
+
+class Planner:
+    """Reads a model once, so that several layouts are quickly tried."""
+
+    def __init__(self, folder: Folder, config: EngineConfig) -> None:
+        self.config, self._folder, settings = config, folder, folder.read_json("config.json")
+        self.family, self.quantization = parse_family(settings), parse_quantization(settings)
+        _check_quantization(config, self.quantization)
+        self.contents = None if config.load_format == "dummy" else read_contents(folder)
+        self._matched: dict[Any, tuple[Decoder, list[str]]] = {}
+        self._backends: dict[str, Backend] = {}
+
+    def plan(self, hardware: Hardware, **changes: Any) -> Plan:
+        """The plan may not fit."""
+        config, family = self.config.model_copy(update=changes), self.family
+        partition = stage_layers(config, family.num_hidden_layers)
+        meshes = hardware.meshes(len(partition), config.tensor_parallel_size)
+        backend = self._backend(hardware)
+        rules = Rules(config.tensor_parallel_size, backend.alignment, config.enable_expert_parallel)
+        sources, notes = self._match(config, backend, rules)
+        imaging, limits = read_imaging(self._folder, family, config), step_limits(config, backend)
+
+        dtype = "bfloat16" if config.dtype == "auto" else config.dtype
+        kv_dtype = backend.buffer_dtype(dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
+        width = pool_width(family.heads(rules).kv_heads, family.head_size, backend)
+
+        def pool(layers: range, mesh: Any, pages: int, page_size: int) -> Any:
+            return sharded(mesh, (len(layers), pages, page_size, width), kv_dtype, split_axis=3)
+
+        def stage_of(layers: range, mesh: Any) -> Stage:
+            """With a pool of one token."""
+            stacks = stack_layers(sources.stage(layers), mesh)
+            weights, features, sampler = abstract_weights(stacks, mesh), None, None
+            scratch = step_scratch(family, rules, backend, limits, weights)
+            if weights.head:
+                sampler = Sampler.abstract(mesh, limits.sequences, rules.vocabulary(family.vocab_size).width)
+            if imaging and layers.start < max(imaging.levels - 1, 1):
+                shape = (imaging.levels, limits.tokens, family.hidden_size)
+                features = sharded(mesh, shape, backend.buffer_dtype(dtype))
+            if imaging and weights.vision:
+                tokens = imaging.buckets(config.max_model_len or family.context_length)[-1]
+                scratch = max(scratch, encoder_scratch(imaging, tokens, mesh.size, dtype))
+            state: Any = (pool(layers, mesh, 1, 1), sampler, features)
+            return Stage(layers, mesh, stacks, weights, State(*state), scratch)
+
+        stages = list(map(stage_of, partition, meshes))
+        room = min(pool_budget(config, hardware, stage) // bytes_per_device(stage.state.pool) for stage in stages)
+        paging = plan_paging(config, backend, limits, family.context_length, room)
+        sized = tuple(
+            replace(
+                stage, state=stage.state._replace(pool=pool(stage.layers, stage.mesh, paging.pages, paging.page_size))
+            )
+            for stage in stages
+        )
+        plan = Plan(config, hardware, family, imaging, backend, dtype, limits, paging, sized, room, ())
+        return replace(plan, notes=(*notes, *_notes(plan)))
+
+    def _backend(self, hardware: Hardware) -> Backend:
+        if hardware.device_kind not in self._backends:
+            chosen = choose_backend(self.config.kernels, hardware.platform, hardware.device_kind)
+            self._backends[hardware.device_kind] = chosen
+        return self._backends[hardware.device_kind]
+
+    def _match(self, config: EngineConfig, backend: Backend, rules: Rules) -> tuple[Decoder, list[str]]:
+        if (key := (backend, rules, config.quantization)) not in self._matched:
+            matcher = Matcher(self.contents, self.quantization, config, backend)
+            self._matched[key] = matcher.match(self.family.declare(rules), self.family.unused)
+        return self._matched[key]
+
+
+def usable_bytes(config: EngineConfig, hardware: Hardware) -> int | None:
+    if hardware.memory is None or config.kv_cache_memory_bytes:
+        return hardware.memory
+    return int(hardware.memory * config.gpu_memory_utilization)
+
+
+def pool_budget(config: EngineConfig, hardware: Hardware, stage: Stage) -> int:
+    """The bytes for the pool on each of a stage's devices. If the memory cannot give them, minus what it lacks."""
+    usable, asked = usable_bytes(config, hardware), config.kv_cache_memory_bytes
+    if usable is None:
+        return asked or CPU_POOL_BYTES // (config.tensor_parallel_size * config.pipeline_parallel_size)
+    free = usable - bytes_per_device((stage.weights, stage.state.sampler, stage.state.features)) - stage.scratch_bytes
+    return free if not asked else asked if asked <= free else free - asked
+
+
+def _check_quantization(config: EngineConfig, stored: Quantization | None) -> None:
+    if stored and config.quantization:
+        dtypes = {group.encodings[0].dtype for group in stored.groups}
+        if dtypes != {QUANTIZED_ON_LOAD[config.quantization]}:
+            raise ConfigError(
+                f"quantization is {config.quantization!r}, but the checkpoint is quantized already, to "
+                f"{' and '.join(sorted(dtypes)) or 'its KV cache'}; leave it unset"
+            )
+    if config.quantize_activations and not (stored or config.quantization):
+        raise ConfigError("quantize_activations needs 8-bit weights; set quantization to 'int8' or 'fp8'")
+
+
+def _notes(plan: Plan) -> list[str]:
+    config, notes, longest = plan.config, [], plan.family.context_length
+    if plan.fits and not config.max_model_len and plan.paging.max_model_len < longest:
+        notes.append(f"max_model_len is {plan.paging.max_model_len}, not the model's {longest}, to fit the KV cache.")
+    if "gpu_memory_utilization" in config.model_fields_set and plan.backend.platform == "cpu":
+        notes.append("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
+    given = config.model_fields_set & {"limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains"}
+    return notes + [
+        f"{name} has no effect, as this model reads only text." for name in sorted(given) if not plan.imaging
+    ]

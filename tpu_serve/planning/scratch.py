@@ -1,0 +1,40 @@
+"""Upper estimates of the memory that a program needs beyond its weights and state. `plan --compile` checks them."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from tpu_serve.layers.decoder import Decoder
+from tpu_serve.models.family import Family
+from tpu_serve.ops.backend import Backend
+from tpu_serve.runner.capacity import StepLimits
+from tpu_serve.runner.imaging import Imaging
+from tpu_serve.sharding.mesh import local_part
+from tpu_serve.sharding.rules import Rules
+from tpu_serve.weight import Weight, weights_in
+
+SMALL_THINGS = 2**26  # page tables, indexes and the compiler's rounding, whatever the model's size
+
+
+def step_scratch(family: Family, rules: Rules, backend: Backend, limits: StepLimits, weights: Decoder) -> int:
+    """A few float32 copies of the largest temporaries: a layer's widest rows, and the logits."""
+    matrices: list[Weight] = jax.tree.map(local_part, weights_in((weights.blocks, weights.head)))
+    in_layers = matrices[:-1] if weights.head else matrices
+    widest = max(
+        (family.rows_per_token if matrix.groups > 1 else 1) * max(matrix.inputs, matrix.outputs) for matrix in in_layers
+    )
+    values = 3 * limits.tokens * (max(widest, family.rows_per_token * family.hidden_size) + 2 * family.hidden_size)
+    if weights.head:
+        values += 10 * limits.logit_rows * rules.vocabulary(family.vocab_size).width
+    if backend.kernels == "xla":  # which widen a whole matrix before they multiply
+        values += max(math.prod((matrix.inputs, matrix.outputs)) for matrix in matrices)
+    return 4 * values + SMALL_THINGS
+
+
+def encoder_scratch(imaging: Imaging, tokens: int, devices: int, dtype: str) -> int:
+    """Likewise, for an image: some rows of a patch's width, this device's hidden units, and the features."""
+    vision = imaging.vision
+    of_patch = 10 * vision.hidden_size + 2 * (vision.intermediate_size + 3 * vision.hidden_size) // devices
+    of_token = vision.spatial_merge_size**2 * of_patch + 2 * imaging.levels * vision.out_hidden_size
+    return tokens * of_token * jnp.dtype(dtype).itemsize + SMALL_THINGS

@@ -1,0 +1,84 @@
+"""TPU slices by name, for planning and compiling on a machine that has none."""
+
+import importlib.util
+import math
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.experimental import topologies
+
+from tpu_serve.chips import CHIPS
+from tpu_serve.errors import ConfigError
+from tpu_serve.sharding.hardware import Hardware, keep_libtpu_offline
+
+FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+SOLID = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8")
+
+
+@dataclass(frozen=True)
+class _Generation:
+    topologies: tuple[str, ...]
+    cloud_name: str
+    compiler_name: str
+    counted_per_chip: int  # Cloud's names count chips for some generations, and cores for others
+    devices_per_chip: int
+
+
+GENERATIONS = {
+    "v5e": _Generation(FLAT, "v5litepod", "v5e", 1, 1),
+    "v5p": _Generation(SOLID, "v5p", "v5p", 2, 1),
+    "v6e": _Generation(FLAT, "v6e", "v6e", 1, 1),
+    "v7x": _Generation(SOLID, "tpu7x", "tpu7x", 2, 2),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    chip: str
+    topology: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Target":
+        name, separator, size = (re.split("([:-])", text.lower(), maxsplit=1) + [""] * 2)[:3]
+        chip = next((chip for chip, known in GENERATIONS.items() if name in (chip, known.cloud_name)), None)
+        if not chip:
+            chips = ", ".join(GENERATIONS)
+            raise ConfigError(f"target {text!r} is unknown; give a chip ({chips}) and a size, as v6e:2x2 or v6e-4")
+        targets = [cls(chip, topology) for topology in GENERATIONS[chip].topologies]
+        by_size = {str(target.cloud_size) if separator == "-" else target.topology: target for target in targets}
+        if size not in by_size:
+            known = ", ".join(f"{name}{separator or ':'}{size}" for size in by_size)
+            raise ConfigError(f"there is no target {text!r}; there are {known}")
+        return by_size[size]
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, self.topology.split("x")))
+
+    @property
+    def cloud_size(self) -> int:
+        return self.chips * GENERATIONS[self.chip].counted_per_chip
+
+    @property
+    def hardware(self) -> Hardware:
+        chip, count = CHIPS[self.chip], self.chips * GENERATIONS[self.chip].devices_per_chip
+        return Hardware(f"{self.chip}:{self.topology}", "tpu", chip.device_kinds[0], count, chip.hbm_bytes)
+
+    def larger(self) -> list["Target"]:
+        targets = (Target(self.chip, topology) for topology in GENERATIONS[self.chip].topologies)
+        return [target for target in targets if target.chips > self.chips]
+
+    def for_compiler(self) -> Hardware:
+        if not importlib.util.find_spec("libtpu"):
+            raise ConfigError("compiling needs the TPU compiler; install tpu-serve[tpu], on Linux for x86-64")
+        keep_libtpu_offline()
+        # libtpu wants to be told whose host this is, though the topology alone picks the chip.
+        alone = {"TPU_ACCELERATOR_TYPE": "v6e-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
+        for variable, value in (alone | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():
+            os.environ.setdefault(variable, value)
+        bounds: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
+        name = f"{GENERATIONS[self.chip].compiler_name}:{self.topology}"
+        devices = topologies.get_topology_desc(name, "tpu", **bounds).devices
+        return replace(self.hardware, devices=sorted(devices, key=lambda device: (device.process_index, device.id)))
