@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Array, Float, Int32, Shaped
 
 from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.cpu import calls as cpu
@@ -78,12 +79,25 @@ def _reference(
     return lax.fori_loop(0, visits.used, visit, out)[:rows].astype(out_dtype)
 
 
-def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array, ""]) -> Float[Array, "rows outputs"]:
-    def matrix(stack: Array) -> Array:
+def _slice_values(weight: Weight, group: Int32[Array, ""]) -> Shaped[Array, "_ _"]:
+    """One matrix, taken so that the TPU compiler does not first copy the whole stack into a layout that it prefers."""
+    stack, (rows, columns) = weight.values, weight.values.shape[2:]
+    if stack.dtype.itemsize == 2 and not rows % 16:  # for v7x it would retile these, unless they are two-dimensional
+        own = lax.dynamic_slice_in_dim(stack.reshape(-1, columns), (weight.layer * weight.groups + group) * rows, rows)
+    else:
         own = stack[weight.layer, group]
+    # It would transpose those that are cut into blocks.
+    return with_layout_constraint(lax.optimization_barrier(own), Layout((0, 1))) if weight.blocks > 1 else own
+
+
+def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array, ""]) -> Float[Array, "rows outputs"]:
+    def by_output(own: Array) -> Array:
         return own if weight.scheme.outputs_first else own.reshape(-1, weight.outputs).T
 
-    values, row_scales = matrix(weight.values), None
+    def matrix(stack: Array) -> Array:
+        return by_output(stack[weight.layer, group])
+
+    values, row_scales = by_output(_slice_values(weight, group)), None
     if weight.scheme.dtype == "int4":
         values = (values[..., None] << (28 - 4 * jnp.arange(NIBBLES)) >> 28).reshape(len(values), -1)
     else:
