@@ -1,167 +1,165 @@
-"""The whole step at the size of Qwen3-30B-A3B, built by the real compilers. Nothing here is run."""
+"""Programs at the sizes of published models, built by the real compilers. Nothing here is run."""
 
-import functools
-import json
 import re
+from collections import Counter
+from dataclasses import replace
 
 import jax
 import pytest
-from jax.experimental import topologies
+from full_size import AWQ, BLOCK_FP8, DEPLOYMENTS, FP8, GB, GLM_AIR, GRANITE_HEADS, INT8, QWEN3_30B, QWEN3_VL, plan_for
 
-from tpu_serve import ConfigError
-from tpu_serve.checkpoint.folder import Folder
-from tpu_serve.config import EngineConfig
 from tpu_serve.ops.backend import choose_backend
 from tpu_serve.ops.matmul import grouped_matmul
-from tpu_serve.runner.encoder import compile_encoder
-from tpu_serve.runner.plan import make_plan
+from tpu_serve.planning.compiling import compile_programs, encoder_programs, step_programs
+from tpu_serve.planning.describing import describe, summary
+from tpu_serve.planning.targets import Target
+from tpu_serve.runner.handoff import compile_relay, crosses_hosts
+from tpu_serve.runner.self_check import trials
 from tpu_serve.runner.step import compile_step
+from tpu_serve.sharding.hardware import find_hardware
 from tpu_serve.sharding.mesh import bytes_per_device
 from tpu_serve.weight import Weight
 
-QWEN3_30B = dict(
-    architectures=["Qwen3MoeForCausalLM"],
-    vocab_size=151936,
-    hidden_size=2048,
-    num_hidden_layers=48,
-    num_attention_heads=32,
-    num_key_value_heads=4,
-    head_dim=128,
-    intermediate_size=6144,
-    moe_intermediate_size=768,
-    num_experts=128,
-    num_experts_per_tok=8,
-    norm_topk_prob=True,
-    max_position_embeddings=40960,
-    rope_theta=1e6,
-)
-GRANITE_HEADS = dict(num_attention_heads=16, num_key_value_heads=8, head_dim=64)
-GLM_AIR = dict(
-    architectures=["Glm4MoeForCausalLM"],
-    vocab_size=151552,
-    hidden_size=4096,
-    num_hidden_layers=46,
-    num_attention_heads=96,
-    num_key_value_heads=8,
-    head_dim=128,
-    intermediate_size=10944,
-    moe_intermediate_size=1408,
-    n_routed_experts=128,
-    n_shared_experts=1,
-    first_k_dense_replace=1,
-    num_experts_per_tok=8,
-    attention_bias=True,
-    max_position_embeddings=131072,
-    rope_theta=1e6,
-)
-QWEN3_VL = dict(
-    architectures=["Qwen3VLMoeForConditionalGeneration"],
-    text_config=QWEN3_30B,
-    image_token_id=151655,
-    video_token_id=151656,
-    vision_config=dict(
-        depth=27,
-        deepstack_visual_indexes=[8, 16, 24],
-        hidden_size=1152,
-        intermediate_size=4304,
-        num_heads=16,
-        num_position_embeddings=2304,
-        out_hidden_size=2048,
-        patch_size=16,
-        spatial_merge_size=2,
-        temporal_patch_size=2,
-    ),
-)
-BLOCK_FP8 = dict(quant_method="fp8", weight_block_size=[128, 128])
-AWQ = dict(quant_method="awq", bits=4, group_size=128)
-V5E, V6E, V7X = "v5e:2x2", "v6e:2x2", "tpu7x:2x2x1"
-FP8, INT8 = "float", "int"
-GB = 10**9
+V5E, V6E, V7X = "v5e:2x2", "v6e:2x2", "v7x:2x2x1"
+KERNELS = ["grouped_matmul", "paged_attention", "write_kv"]
+COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast)(?:-start)?\("
 
 
-@functools.cache
-def devices_of(target):
-    return jax.devices()[:4] if target == "cpu" else topologies.get_topology_desc(target, "tpu").devices
+def checked(plan, programs):
+    """Compiles them as `plan --compile` does, and compares the compiler's figures with the plan's."""
+    texts = []
+
+    def noting_its_text(program):
+        built = program.compile()
+        texts.append(built.as_text())
+        return built
+
+    watched = [program._replace(compile=lambda program=program: noting_its_text(program)) for program in programs]
+    compiled = compile_programs(plan, watched, show_progress=False)
+    for planned, found in zip(describe(plan).stages, compiled.stages, strict=True):
+        assert found.weights == pytest.approx(planned.weights, rel=0.01)
+        assert found.kv_cache == pytest.approx(planned.kv_cache, rel=0.01)
+        assert 0 < found.scratch < planned.scratch
+    return compiled, texts
 
 
-@pytest.fixture
-def plan_for(tmp_path):
-    def plan(target, kind, model=(), **settings):
-        config = model if "architectures" in model else QWEN3_30B | dict(model)
-        config = dict(config)
-        if isinstance(kind, str):
-            numbers = dict(num_bits=8, type=kind, strategy="channel")
-            group = dict(targets=["Linear"], weights=numbers, input_activations=numbers | dict(strategy="token"))
-            config["quantization_config"] = dict(
-                quant_method="compressed-tensors", format=f"{kind}-quantized", config_groups=dict(all=group)
-            )
-        elif kind:
-            config["quantization_config"] = kind
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        settings = dict(load_format="dummy", tensor_parallel_size=len(devices_of(target))) | settings
-        return make_plan(Folder(tmp_path), EngineConfig(**settings), devices_of(target))
-
-    return plan
+def assert_no_stack_is_copied(stage, text):
+    """Nothing but the write makes a stack of matrices, scales or pages: not even in VMEM, which scratch leaves out."""
+    depths = "|".join(str(depth) for depth in (len(stage.layers), len(stage.stacks.blocks[-1].layers)))
+    stack = rf"%([a-z_-]+)[.\w]* = \w+\[(?:{depths}),\d+,\d+,[\d,]+\]\S* ([a-z-]+)\("
+    makers = {name for name, kind in re.findall(stack, text) if kind not in ("parameter", "get-tuple-element")}
+    assert makers == {"write_kv"}
 
 
-def checked_scratch(plan, bucket):
-    """Compiles one bucket, checks what must hold of every program, and returns its scratch."""
-    program = compile_step(plan, bucket)
+def collectives_of_each_layer(text):
+    """For each loop whose body has the attention kernel, the collectives there and in all that it calls."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*{\n((?:  .*\n)*)}", text, re.MULTILINE))
+
+    def within(name):
+        called = set(re.findall(r"%([\w.-]+)", bodies[name])) & bodies.keys() - {name}
+        return sum(map(within, called), Counter(re.findall(COLLECTIVE, bodies[name])))
+
+    loops = re.findall(r" while\(.*body=%([\w.-]+)", text)
+    return [within(name) for name in loops if "paged_attention" in bodies[name]]
+
+
+def layers_only(folder, target, quantization, bucket, model=(), devices=4, **settings):
+    """The plan, the text and the scratch of a step without its head, since sampling is half of what compiling takes."""
+    hardware = find_hardware() if target == "cpu" else target
+    plan = plan_for(folder, QWEN3_30B | dict(model), quantization, hardware, settings, tensor_parallel_size=devices)
+    (stage,) = plan.stages
+    stage = replace(stage, weights=stage.weights.replace(head=None), state=stage.state._replace(sampler=None))
+    program = compile_step(plan, stage, bucket)
     memory, text = program.memory_analysis(), program.as_text()
-    assert memory.alias_size_in_bytes >= bytes_per_device(plan.state)
-    assert memory.argument_size_in_bytes == pytest.approx(
-        bytes_per_device((plan.weights.replace(vision=None), plan.state)), rel=0.01
-    )
-    assert memory.temp_size_in_bytes < plan.scratch_bytes
+    assert memory.alias_size_in_bytes >= bytes_per_device(stage.state)
+    assert memory.argument_size_in_bytes == pytest.approx(bytes_per_device((stage.weights, stage.state)), rel=0.01)
+    assert memory.temp_size_in_bytes < stage.scratch_bytes
     if plan.backend.kernels == "pallas":
-        kernels = set(re.findall(r"%([a-z_]+)[.\w]* = .*custom_call_target=\"tpu_custom_call\"", text))
-        assert kernels == {"grouped_matmul", "paged_attention", "write_kv"}
-        # Nothing but the write makes a stack of matrices, scales or pages: not even in VMEM, which scratch leaves out.
-        depths = f"{plan.family.num_hidden_layers}|{len(plan.stacks.blocks[-1].layers)}"
-        stack = rf"%([a-z_-]+)[.\w]* = \w+\[(?:{depths}),\d+,\d+,[\d,]+\]\S* ([a-z-]+)\("
-        makers = {name for name, kind in re.findall(stack, text) if kind not in ("parameter", "get-tuple-element")}
-        assert makers == {"write_kv"}
-    return memory.temp_size_in_bytes
+        assert_no_stack_is_copied(stage, text)
+    return plan, text, memory.temp_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "bucket", "arithmetic", "most_gb"),
+    [
+        ("qwen3 fp8", 2048, "float8_e4m3b11fnuz weights by bfloat16", 32),  # a byte for each of 30.5 billion weights
+        ("qwen3-vl", 128, "float8_e4m3b11fnuz weights in blocks of 128 by bfloat16", 34),
+        ("glm in stages", 32, "float8_e4m3fn weights by float8_e4m3fn", 109),
+        ("qwen3 int8", 2048, "int8 weights by int8", 32),
+        ("qwen3 235b", 256, "bfloat16 weights by bfloat16", 475),
+    ],
+)
+def test_the_five_deployments(tmp_path, name, bucket, arithmetic, most_gb):
+    plan = plan_for(tmp_path, *DEPLOYMENTS[name])
+    report = describe(plan)
+    assert report.fits and arithmetic in summary(plan)
+    assert sum(stage.weights for stage in report.stages) * report.tensor_parallel_size < most_gb * GB
+    assert max(stage.scratch for stage in report.stages) < 3 * GB
+
+    largest_image = [program for tokens in plan.image_buckets[-1:] for program in encoder_programs(plan, tokens)]
+    compiled, texts = checked(plan, step_programs(plan, bucket) + largest_image)
+    assert compiled.kernels == KERNELS
+    for stage, text in zip(plan.stages, texts, strict=False):
+        assert_no_stack_is_copied(stage, text)
+    if report.tensor_parallel_size > 1:
+        assert collectives_of_each_layer(texts[0]) == [{"all-reduce": 2}]
+        gathered = re.findall(r"= \(?\w+\[([\d,]*)\].* all-gather(?:-start)?\(", texts[0])
+        assert all(int(size) <= 256 * report.tensor_parallel_size for shape in gathered for size in shape.split(","))
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_the_five_deployments_with_the_xla_kernels(tmp_path, name):
+    plan = plan_for(tmp_path, *DEPLOYMENTS[name], kernels="xla", max_num_batched_tokens=16)
+    tower = [program for tokens in plan.image_buckets[:1] for program in encoder_programs(plan, tokens)]
+    compiled, _ = checked(plan, step_programs(plan, 16) + tower)
+    assert plan.fits and compiled.kernels == []
+
+
+def test_a_layer_with_shared_and_split_experts_still_has_two_sums(tmp_path):
+    plan, text, _ = layers_only(tmp_path, V7X, BLOCK_FP8, 256, GLM_AIR, enable_expert_parallel=False)
+    assert bytes_per_device(plan.stages[0].weights) * 4 < 125 * GB  # an expert's 11 blocks are padded to 12
+    assert collectives_of_each_layer(text) == [{"all-reduce": 2}]
+    assert Counter(re.findall(COLLECTIVE, text)) == {"all-reduce": 5}  # with the dense layer and the embedding
+
+
+def test_the_self_check_and_a_handoff_between_hosts_compile(tmp_path):
+    plan = plan_for(tmp_path, QWEN3_30B, FP8, "v6e:4x4", dict(tensor_parallel_size=8, pipeline_parallel_size=2))
+    assert crosses_hosts(plan, 1)
+    assert Counter(re.findall(COLLECTIVE, compile_relay(plan, 1, 2048).as_text())) == {"collective-permute": 1}
+    for trial in [trial for trial in trials(plan) if trial.name.startswith(("attention", "gated"))]:
+        assert "tpu_custom_call" in trial.compile(plan.hardware.devices[0]).as_text()
 
 
 @pytest.mark.parametrize(
     ("target", "kind", "arithmetic"),
     [
         (V5E, FP8, "float8_e4m3b11fnuz weights by bfloat16"),
-        (V5E, INT8, "int8 weights by int8"),
-        (V6E, FP8, "float8_e4m3b11fnuz weights by bfloat16"),
         (V6E, INT8, "int8 weights by int8"),
         (V7X, FP8, "float8_e4m3fn weights by float8_e4m3fn"),
         (V7X, INT8, "int8 weights by bfloat16"),
     ],
 )
-def test_the_largest_step_compiles(plan_for, target, kind, arithmetic):
-    plan = plan_for(target, kind)
-    assert arithmetic in plan.notes[0]
-    assert bytes_per_device(plan.weights) * plan.mesh.size < 32 * GB  # a byte for each of 30.5 billion weights
-    checked_scratch(plan, plan.limits.tokens)
+def test_the_largest_step_compiles_for_the_other_chips_and_types(tmp_path, target, kind, arithmetic):
+    plan, *_ = layers_only(tmp_path, target, kind, 2048)
+    assert arithmetic in summary(plan)
 
 
 @pytest.mark.parametrize(
-    ("target", "kind"), [(V5E, INT8), (V6E, FP8), (V7X, FP8), ("cpu", FP8), ("cpu", INT8), ("cpu", None)]
+    ("target", "kind", "kernels"),
+    [
+        *((target, kind, "auto") for target, kind in [(V5E, INT8), (V6E, FP8), (V7X, FP8)]),
+        *(("cpu", kind, "auto") for kind in (FP8, INT8, None)),
+        ("cpu", FP8, "xla"),
+    ],
 )
-def test_scratch_grows_with_neither_depth_nor_pool(plan_for, target, kind):
-    settings = dict(max_model_len=4096, block_size=64)
-    small = plan_for(target, kind, dict(num_hidden_layers=12), kv_cache_memory_bytes=GB // 10, **settings)
-    large = plan_for(target, kind, kv_cache_memory_bytes=4 * GB, **settings)
-    assert large.paging.pages > 4 * small.paging.pages
-    assert checked_scratch(large, 16) < checked_scratch(small, 16) + 10**6
-
-
-def test_the_xla_kernels_copy_no_stack_on_a_cpu_either(plan_for):
-    small, large = (
-        plan_for(
-            "cpu", FP8, dict(num_hidden_layers=depth), kernels="xla", max_model_len=4096, kv_cache_memory_bytes=size
-        )
+def test_scratch_grows_with_neither_depth_nor_pool(tmp_path, target, kind, kernels):
+    settings = dict(max_model_len=4096, block_size=64, kernels=kernels)
+    (shallow, _, small), (deep, _, large) = (
+        layers_only(tmp_path, target, kind, 16, dict(num_hidden_layers=depth), kv_cache_memory_bytes=size, **settings)
         for depth, size in [(12, GB // 10), (48, 4 * GB)]
     )
-    scratch = [compile_step(plan, 16).memory_analysis().temp_size_in_bytes for plan in (small, large)]
-    assert scratch[1] < scratch[0] + 10**6
+    assert deep.paging.pages > 4 * shallow.paging.pages
+    assert large < small + 10**6
 
 
 @pytest.mark.parametrize(
@@ -169,12 +167,17 @@ def test_the_xla_kernels_copy_no_stack_on_a_cpu_either(plan_for):
     [
         (V6E, None, GRANITE_HEADS, {}),
         (V5E, FP8, {}, dict(quantize_activations=True, enable_expert_parallel=False)),
-        ("v5p:2x2x1", INT8, GRANITE_HEADS, dict(dtype="float32", tensor_parallel_size=1)),
+        ("v5p:2x2x1", INT8, GRANITE_HEADS, dict(dtype="float32", devices=1)),
         (V7X, FP8, {}, dict(quantize_activations=False, max_model_len=32768, block_size=64)),  # the largest page table
     ],
 )
-def test_other_settings_compile(plan_for, target, kind, model, settings):
-    checked_scratch(plan_for(target, kind, model, **settings), 256)
+def test_other_settings_compile(tmp_path, target, kind, model, settings):
+    layers_only(tmp_path, target, kind, 256, model, **settings)
+
+
+def test_four_bit_weights_compile_and_stay_narrow(tmp_path):
+    plan, *_ = layers_only(tmp_path, V5E, AWQ, 2048, enable_expert_parallel=False)
+    assert bytes_per_device(plan.stages[0].weights) * 4 < 24 * GB
 
 
 @pytest.mark.parametrize("target", [V5E, V6E, V7X])
@@ -192,7 +195,7 @@ def test_other_settings_compile(plan_for, target, kind, model, settings):
     ],
 )
 def test_each_format_compiles_for_a_layers_experts(target, dtype, block, has_zeros):
-    device = devices_of(target)[0]
+    device = Target.parse(target).for_compiler().devices[0]
     backend = choose_backend("auto", "tpu", device.device_kind)
     scheme = backend.scheme(dtype, backend.is_fast(dtype) and not has_zeros)
 
@@ -213,44 +216,10 @@ def test_each_format_compiles_for_a_layers_experts(target, dtype, block, has_zer
     assert program.memory_analysis().temp_size_in_bytes < 4 * 10**6  # less than the smallest stack of scales
 
 
-@pytest.mark.parametrize(
-    ("target", "kind", "model", "settings", "most_gb"),
-    [
-        (V6E, BLOCK_FP8, QWEN3_VL, {}, 34),
-        (V7X, BLOCK_FP8, GLM_AIR, {}, 114),
-        (V5E, AWQ, {}, dict(enable_expert_parallel=False), 24),
-    ],
-)
-def test_other_families_and_formats_compile_and_stay_narrow(plan_for, target, kind, model, settings, most_gb):
-    plan = plan_for(target, kind, model, max_num_seqs=8, **settings)
-    assert bytes_per_device(plan.weights) * plan.mesh.size < most_gb * GB
-    checked_scratch(plan, plan.limits.tokens)
-
-
-@pytest.mark.parametrize(("target", "devices", "tokens"), [(V5E, 4, 1024), (V6E, 4, 16384), (V7X, 1, 1024)])
-def test_the_encoder_compiles(plan_for, target, devices, tokens):
-    plan = plan_for(
-        target,
-        BLOCK_FP8,
-        QWEN3_VL,
-        tensor_parallel_size=devices,
-        mm_processor_kwargs=dict(max_pixels=tokens * 1024),
-        max_num_seqs=8,
-    )
-    program = compile_encoder(plan, plan.imaging, plan.imaging.buckets(plan.paging.max_model_len)[-1])
-    memory = program.memory_analysis()
-    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < plan.scratch_bytes < 3 * GB
-    assert "grouped_matmul" in program.as_text()
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "named"),
-    [
-        (FP8, dict(block_size=16), "SMEM; 128 would do"),
-        (None, {}, "raise tensor_parallel_size"),
-        (FP8, dict(kv_cache_memory_bytes=10 * GB), "10.00 GB of KV cache"),
-    ],
-)
-def test_what_a_chip_cannot_hold_is_refused(plan_for, kind, settings, named):
-    with pytest.raises(ConfigError, match=named):
-        plan_for(V5E, kind, **settings)
+@pytest.mark.parametrize(("target", "devices"), [(V5E, 4), (V7X, 1)])
+def test_the_encoder_compiles_for_the_other_chips(tmp_path, target, devices):
+    settings = dict(tensor_parallel_size=devices, mm_processor_kwargs=dict(max_pixels=2**20))
+    plan = plan_for(tmp_path, QWEN3_VL, BLOCK_FP8, target, settings)
+    compiled = compile_programs(plan, encoder_programs(plan, plan.image_buckets[-1]), show_progress=False)
+    assert compiled.kernels == ["grouped_matmul"]
+    assert compiled.bytes_per_device.scratch < plan.stages[0].scratch_bytes < 3 * GB

@@ -1,0 +1,42 @@
+"""The check at start-up passes the real kernels, and names one that has been broken. Here they are interpreted."""
+
+import jax.numpy as jnp
+import pytest
+from full_size import AWQ, BLOCK_FP8, INT8, QWEN3_30B, plan_for
+
+from tpu_serve import ConfigError
+from tpu_serve.engine import startup
+from tpu_serve.pallas_kernels import grouped_matmul, kv_write, paged_attention
+from tpu_serve.runner.self_check import check_kernels
+from tpu_serve.sharding.hardware import find_hardware
+
+NARROW = QWEN3_30B | dict(vocab_size=300, hidden_size=256, num_hidden_layers=2, num_attention_heads=8, num_experts=8)
+NARROW |= dict(moe_intermediate_size=128, max_position_embeddings=256)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "settings"),
+    [(BLOCK_FP8, dict(tensor_parallel_size=4)), (INT8, dict(tensor_parallel_size=8)), (AWQ | dict(group_size=32), {})],
+)
+def test_the_kernels_pass(tmp_path, caplog, quantization, settings):
+    caplog.set_level("INFO")
+    check_kernels(plan_for(tmp_path, NARROW, quantization, find_hardware(), settings, kernels="pallas"))
+    assert "match their references in all" in caplog.text
+
+
+BREAKS = {
+    "paged_attention": (paged_attention, lambda real: lambda *a, scale, **k: real(*a, scale=scale * 1.2, **k)),
+    "write_kv": (kv_write, lambda real: lambda rows, pool, layer, *a, **k: real(rows, pool, layer - 1, *a, **k)),
+    "grouped_matmul": (grouped_matmul, lambda real: lambda *a, **k: real(*a, **k).at[40, 0].set(jnp.nan)),
+}
+
+
+@pytest.mark.parametrize("kernel", BREAKS)
+def test_a_wrong_kernel_stops_start_up_before_any_weight_is_read(qwen, monkeypatch, capsys, kernel):
+    module, broken = BREAKS[kernel]
+    monkeypatch.setattr(module, kernel, broken(getattr(module, kernel)))
+    monkeypatch.setattr(startup, "CHECKED_PLATFORMS", ("cpu",))
+    with pytest.raises(ConfigError, match=f"kernel {kernel} is wrong.*--kernels xla"):
+        qwen.llm(kernels="pallas", use_tqdm_on_load=True)
+    assert "Loading" not in capsys.readouterr().err
+    qwen.llm(kernels="xla")
