@@ -17,8 +17,8 @@ from tpu_serve.runner.handoff import compile_relay, crosses_hosts
 from tpu_serve.runner.self_check import trials
 from tpu_serve.runner.step import compile_step
 from tpu_serve.sharding.hardware import find_hardware
-from tpu_serve.sharding.mesh import bytes_per_device
-from tpu_serve.weight import Weight
+from tpu_serve.sharding.mesh import bytes_per_device, local_part
+from tpu_serve.weight import Weight, weights_in
 
 V5E, V6E, V7X = "v5e:2x2", "v6e:2x2", "v7x:2x2x1"
 KERNELS = ["grouped_matmul", "paged_attention", "write_kv"]
@@ -45,8 +45,9 @@ def checked(plan, programs):
 
 def assert_no_stack_is_copied(stage, text):
     """Nothing but the write makes a stack of matrices, scales or pages: not even in VMEM, which scratch leaves out."""
-    depths = "|".join(str(depth) for depth in (len(stage.layers), len(stage.stacks.blocks[-1].layers)))
-    stack = rf"%([a-z_-]+)[.\w]* = \w+\[(?:{depths}),\d+,\d+,[\d,]+\]\S* ([a-z-]+)\("
+    stacks = jax.tree.leaves((weights_in(stage.weights.blocks), stage.state.pool))
+    shapes = "|".join(",".join(map(str, local_part(stack).shape)) for stack in stacks if len(stack) > 1)
+    stack = rf"%([a-z_-]+)[.\w]* = \w+\[(?:{shapes})\]\S* ([a-z-]+)\("
     makers = {name for name, kind in re.findall(stack, text) if kind not in ("parameter", "get-tuple-element")}
     assert makers == {"write_kv"}
 
@@ -84,7 +85,7 @@ def layers_only(folder, target, quantization, bucket, model=(), devices=4, **set
     [
         ("qwen3 fp8", 2048, "float8_e4m3b11fnuz weights by bfloat16", 32),  # a byte for each of 30.5 billion weights
         ("qwen3-vl", 128, "float8_e4m3b11fnuz weights in blocks of 128 by bfloat16", 34),
-        ("glm in stages", 32, "float8_e4m3fn weights by float8_e4m3fn", 109),
+        ("glm in stages", 16, "float8_e4m3fn weights by float8_e4m3fn", 109),
         ("qwen3 int8", 2048, "int8 weights by int8", 32),
         ("qwen3 235b", 256, "bfloat16 weights by bfloat16", 475),
     ],

@@ -48,8 +48,10 @@ def convert(model: str, out: Path, config: EngineConfig, overwrite: bool) -> Non
     family, stored = parse_family(settings), parse_quantization(settings)
     if stored and config.quantization:
         raise ConfigError("the checkpoint is quantized already; leave --quantization unset")
-    matcher = Matcher(contents, stored, config, Backend("xla", "cpu"))
-    sources, _ = matcher.match(family.declare(Rules(1, 1, expert_parallel=True)), family.unused)
+    matcher = Matcher(contents, stored)
+    sources, _ = matcher.match(
+        family.declare(Rules(1, 1, expert_parallel=True)), family.unused, config, Backend("xla", "cpu")
+    )
     download(folder)
 
     dtype = QUANTIZED_ON_LOAD.get(config.quantization or "")

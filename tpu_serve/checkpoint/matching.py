@@ -28,20 +28,23 @@ CALIBRATED = {
 
 @dataclass
 class Matcher:
+    """It can match one model several times, for different devices, and searches only the first time."""
+
     contents: Contents | None  # None for dummy weights, where the config alone decides
     quantization: Quantization | None
-    config: EngineConfig
-    backend: Backend
     faults: dict[str, str] = field(default_factory=dict)  # by tensor
     used: set[str] = field(default_factory=set)
     biases: set[str] = field(default_factory=set)  # those that the model has
     transposed_modules: set[str] = field(default_factory=set)
+    found: dict[tuple[Stored, ...], tuple[Piece, ...]] = field(default_factory=dict)  # by the places to look in
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
         return self.contents.tensors if self.contents else {}
 
-    def match(self, model: Decoder, unused: Mapping[str, str]) -> tuple[Decoder, list[str]]:
+    def match(
+        self, model: Decoder, unused: Mapping[str, str], config: EngineConfig, backend: Backend
+    ) -> tuple[Decoder, list[str]]:
         """The model with a source for each leaf, and a note for each kind of tensor that is skipped.
 
         `unused` has the family's own reasons to skip a tensor, by the pattern of its name.
@@ -51,7 +54,9 @@ class Matcher:
                 self.biases.update(place.name for part in spec.parts for place in part.places)
             elif spec.experts:
                 self._find_orientation(spec)
-        sources = jax.tree.map(lambda s: self._matrix(s) if isinstance(s, MatrixSpec) else self._vector(s), model)
+        sources = jax.tree.map(
+            lambda s: self._matrix(s, config, backend) if isinstance(s, MatrixSpec) else self._vector(s), model
+        )
 
         skipped: dict[str, str] = {}
         reasons = {**unused, **RECOMPUTED, **(CALIBRATED if self.quantization else {})}
@@ -83,18 +88,21 @@ class Matcher:
         self.faults |= search.faults
         return VectorSource(spec, tuple(filter(None, found)))
 
-    def _matrix(self, spec: MatrixSpec) -> MatrixSource:
+    def _matrix(self, spec: MatrixSpec, config: EngineConfig, backend: Backend) -> MatrixSource:
         pieces = tuple(self._pieces(spec, part) for part in spec.parts) if self.contents else ()
         kinds: set[Encoding | str] = {each.matrix.encoding or each.matrix.dtype for part in pieces for each in part}
         if not self.contents and self.quantization and spec.role == "projection":
             modules = (part.places[0].name.format(expert=0).removesuffix(".weight") for part in spec.parts)
             kinds = {self.quantization.configured(module) or "bfloat16" for module in modules}
-        on_load = None if self.quantization else self.config.quantization
-        return MatrixSource(
-            spec, pieces, choose_storage(spec, kinds or {"bfloat16"}, on_load, self.config, self.backend)
-        )
+        on_load = None if self.quantization else config.quantization
+        return MatrixSource(spec, pieces, choose_storage(spec, kinds or {"bfloat16"}, on_load, config, backend))
 
     def _pieces(self, spec: MatrixSpec, part: Outputs) -> tuple[Piece, ...]:
+        if part.places not in self.found:
+            self.found[part.places] = self._search(spec, part)
+        return self.found[part.places]
+
+    def _search(self, spec: MatrixSpec, part: Outputs) -> tuple[Piece, ...]:
         experts = range(spec.experts.size if spec.experts else 1)
 
         def exists(place: Stored) -> bool:

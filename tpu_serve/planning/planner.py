@@ -36,6 +36,7 @@ class Planner:
         self.family, self.quantization = parse_family(settings), parse_quantization(settings)
         _check_quantization(config, self.quantization)
         self.contents = None if config.load_format == "dummy" else read_contents(folder)
+        self._matcher = Matcher(self.contents, self.quantization)
         self._matched: dict[Any, tuple[Decoder, list[str]]] = {}
         self._backends: dict[str, Backend] = {}
 
@@ -92,8 +93,7 @@ class Planner:
 
     def _match(self, config: EngineConfig, backend: Backend, rules: Rules) -> tuple[Decoder, list[str]]:
         if (key := (backend, rules, config.quantization)) not in self._matched:
-            matcher = Matcher(self.contents, self.quantization, config, backend)
-            self._matched[key] = matcher.match(self.family.declare(rules), self.family.unused)
+            self._matched[key] = self._matcher.match(self.family.declare(rules), self.family.unused, config, backend)
         return self._matched[key]
 
 

@@ -25,7 +25,7 @@ from tpu_serve.sharding.hardware import Hardware, find_hardware, keep_libtpu_off
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 30
-EXIT_SECONDS = 5  # that a process has to end by itself, once the group has failed
+EXIT_SECONDS = 5  # for a refusal to be reported, or for the leader to tell its callers
 
 
 class Hosts:
@@ -163,7 +163,7 @@ class Hosts:
             if not is_refusal:
                 logger.error("The group is ending: %s.", failure)
             if self._uses_jax:  # where a thread may wait for ever, and so may the interpreter's exit
-                timer = threading.Timer(EXIT_SECONDS, _exit, (failure,))
+                timer = threading.Timer(EXIT_SECONDS if is_refusal or not self.index else 0, _exit, (failure,))
                 timer.daemon = True
                 timer.start()
             for inbox in self._inboxes.values():
@@ -178,5 +178,6 @@ class Hosts:
 
 
 def _exit(failure: TpuServeError) -> None:
-    logger.error("Exiting, as %s.", failure)
+    if isinstance(failure, ConfigError):
+        logger.error("The group is ending: %s.", failure)
     os._exit(2 if isinstance(failure, ConfigError) else 1)
