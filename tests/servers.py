@@ -41,9 +41,12 @@ def vllm_request(prompt=PROMPT, *, stream=False, request_id="", **sampling):
 
 class Server:
     def __init__(self, model, *flags, command=(COMMAND,), **environment):
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         words = [*command, "serve", model, "--port=0", "--grpc-port=0", "--dtype=float32", "--no-use-tqdm-on-load"]
-        self.process = subprocess.Popen([*words, *flags], stderr=self._log, env=os.environ | environment)
+        self.start([*words, *flags], os.environ | environment)
+
+    def start(self, words, environment):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(words, stderr=self._log, env=environment)
 
     def __enter__(self):
         self.url, self.target = self.logged(r"Listening on (\S+) and, for gRPC, on (\S+)\.\n").groups()

@@ -127,7 +127,7 @@ def test_the_self_check_and_a_handoff_between_hosts_compile(tmp_path):
     plan = plan_for(tmp_path, QWEN3_30B, FP8, "v6e:4x4", dict(tensor_parallel_size=8, pipeline_parallel_size=2))
     assert crosses_hosts(plan, 1)
     assert Counter(re.findall(COLLECTIVE, compile_relay(plan, 1, 2048).as_text())) == {"collective-permute": 1}
-    for trial in [trial for trial in trials(plan) if trial.name.startswith(("attention", "gated"))]:
+    for trial in [trial for trial in trials(plan) if re.search("attention|gated", trial.name)]:
         assert "tpu_custom_call" in trial.compile(plan.hardware.devices[0]).as_text()
 
 

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
@@ -14,6 +15,7 @@ from servers import PATIENCE, Server
 from test_images import data_url, noise, saved
 
 from tpu_serve import SamplingParams, StructuredOutputsParams
+from tpu_serve.runner import links
 
 SMALL = ["--max-model-len=512", "--max-num-seqs=4", "--max-num-batched-tokens=4"]
 GREEDY = dict(temperature=0, ignore_eos=True)
@@ -107,6 +109,15 @@ def test_stages_on_three_hosts_and_then_a_follower_dies(tmp_path):
         assert "host 2 is gone" in leader.log
 
 
+def test_a_follower_that_is_restarted_while_the_group_gathers_takes_its_own_place():
+    port = free_ports()
+    with ThreadPoolExecutor() as threads:
+        gathered = threads.submit(links.gather, "127.0.0.1", port, 3)
+        first, second, _ = (links.join("127.0.0.1", port, index, 3) for index in (1, 1, 2))
+        gathered.result(PATIENCE)[1].send(links.encode(["welcome"]))
+    assert (first.receive(), second.receive()) == (["refused", "two hosts have the process_id 1"], ["welcome"])
+
+
 def test_an_idle_leader_notices_a_death_and_strangers_do_not_count(qwen):
     port = free_ports()
     flags = [*SMALL, "-pp=2", f"--coordinator-address=127.0.0.1:{port}", "--num-processes=2"]
@@ -123,7 +134,9 @@ def test_an_idle_leader_notices_a_death_and_strangers_do_not_count(qwen):
             assert "error: host 1 is gone" in leader.log
 
 
-@pytest.mark.parametrize(("ending", "failed"), [("", False), ("os.kill(os.getpid(), 9)", True)])
+@pytest.mark.parametrize(
+    ("ending", "failed"), [("", False), ("llm.close(); sys.stdin.read()", False), ("os.kill(os.getpid(), 9)", True)]
+)
 def test_one_script_runs_on_every_host(qwen, ending, failed):
     script = f"""
 import os, sys, tpu_serve
@@ -134,9 +147,11 @@ print("tokens", llm.generate(dict(prompt_token_ids=[1]), params)[0].outputs[0].t
 {ending}
 """
     command = ["env", "JAX_NUM_CPU_DEVICES=1", sys.executable, "-c", script, qwen.folder]
-    hosts = [subprocess.Popen([*command, index], stdout=subprocess.PIPE, text=True) for index in "01"]
+    hosts = [
+        subprocess.Popen([*command, index], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for index in "01"
+    ]
     try:
-        printed = [host.communicate(timeout=PATIENCE)[0] for host in hosts]
+        printed = [host.communicate(timeout=PATIENCE)[0] for host in hosts[::-1]][::-1]  # the follower ends first
     finally:
         for host in hosts:
             host.kill()

@@ -171,6 +171,7 @@ def test_waiting_calls_end_when_the_engine(qwen, tmp_path, end, flag, status, lo
         assert over_grpc.exception().code() == StatusCode.UNAVAILABLE
         if status:
             wait_for(lambda: health(server) == (503, False, False))
+            assert server.http.get("/live").status_code == 503
         assert (server.process.wait(PATIENCE), logged in server.log) == (status, True)
 
 

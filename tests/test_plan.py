@@ -8,7 +8,7 @@ import sys
 
 import jax
 import pytest
-from full_size import DEPLOYMENTS, FP8, GB, GLM_AIR, QWEN3_30B, QWEN3_235B, STAGED, write_config
+from full_size import DEPLOYMENTS, FP8, GB, GLM_AIR, QWEN3_30B, QWEN3_235B, QWEN3_VL, STAGED, write_config
 from test_cli import COMMAND, execute
 
 from tpu_serve import CheckpointError, ConfigError
@@ -117,6 +117,15 @@ def test_a_layout_is_proposed(report_of, model, target, settings, layout):
         (QWEN3_30B, None, "v5e-4", {}, ["quantization", "target"]),
         (QWEN3_30B, FP8, "v6e-4", dict(tensor_parallel_size=1), ["tensor_parallel_size", "target"]),
         (QWEN3_235B, None, "v6e-8", {}, ["target", "target"]),
+        (QWEN3_30B, None, "v6e-4", dict(tensor_parallel_size=1), ["tensor_parallel_size", "target"]),
+        (QWEN3_30B, FP8, "v6e-4", dict(max_num_batched_tokens=200000), ["max_num_batched_tokens"]),
+        (
+            QWEN3_VL,
+            FP8,
+            "v5e-8",
+            dict(max_model_len=262144, gpu_memory_utilization=0.5),
+            ["max_model_len", "gpu_memory_utilization", "target"],
+        ),
         (
             QWEN3_235B,
             FP8,
@@ -130,9 +139,8 @@ def test_a_layout_is_proposed(report_of, model, target, settings, layout):
 def test_what_does_not_fit_gets_settings_that_do(report_of, model, quantization, target, settings, changed):
     report = report_of(model, quantization, target, settings)
     assert not report.fits and [next(iter(changes)) for changes in report.alternatives] == changed
-    layout = dict(tensor_parallel_size=report.tensor_parallel_size, pipeline_parallel_size=len(report.stages))
     for changes in report.alternatives:
-        followed = layout | settings | changes
+        followed = settings | changes
         again = report_of(model, quantization, followed.pop("target", target), followed)
         assert again.fits and again.bytes_per_device.total <= again.usable_bytes
 
@@ -151,6 +159,13 @@ def test_start_up_refuses_what_a_chip_cannot_hold(tmp_path, quantization, settin
     planner = Planner(Folder(write_config(tmp_path, QWEN3_30B, quantization)), config)
     with pytest.raises(ConfigError, match=named):
         fitting_plan(planner, Target.parse("v5e-4").hardware)
+
+
+def test_several_hosts_must_use_every_device_and_one_host_is_told_if_it_does_not(report_of):
+    for settings in (dict(pipeline_parallel_size=3), dict(tensor_parallel_size=4)):
+        with pytest.raises(ConfigError, match="v6e:4x4 has 16 devices on several hosts, and must use all"):
+            report_of(QWEN3_30B, FP8, "v6e:4x4", settings)
+    assert "uses 4 of the 8 devices" in str(report_of(QWEN3_30B, FP8, "v6e:2x4", dict(tensor_parallel_size=4)))
 
 
 def test_the_command_needs_no_tpu_compiler_and_names_the_stage_that_is_too_large(tmp_path):
@@ -173,7 +188,9 @@ def test_the_command_compiles_every_program(qwen_fp8):
     report = json.loads(out)
     assert (report["fits"], report["tensor_parallel_size"], report["pipeline_partition"]) == (True, 2, [1, 1])
     assert report["compiled"]["kernels"] == ["grouped_matmul", "paged_attention", "write_kv"]
-    assert report["compiled"]["programs"] == 2 + 7  # the stages, and the checks of attention and six forms of matrix
+    assert (
+        report["compiled"]["programs"] == 2 + 9
+    )  # the stages; checks of attention, and of six matrices, the experts' twice
     for planned, found in zip(report["stages"], report["compiled"]["stages"], strict=True):
         assert 0 < found["scratch"] <= planned["scratch"]
 

@@ -117,6 +117,13 @@ def test_sequences_are_dealt_over_the_steps_in_flight():
     assert [len(scheduler.schedule()) for _ in range(4)] == [2, 2, 2, 0]
 
 
+def test_a_backlog_that_cannot_start_does_not_count():
+    scheduler = Scheduler(8, 4, 64, 64, False, stages=3)
+    for token in range(64):
+        scheduler.add(Sequence([token]))
+    assert [len(scheduler.schedule()) for _ in range(4)] == [3, 3, 2, 0]
+
+
 def test_eviction_takes_the_end_of_the_oldest_prefix_first():
     scheduler = Scheduler(6, 2, 1, 16, True)
 

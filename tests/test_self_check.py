@@ -31,6 +31,16 @@ BREAKS = {
 }
 
 
+def test_a_kernel_that_does_not_build_is_named(qwen, monkeypatch):
+    def refused(*_, **__):
+        raise NotImplementedError("Unsupported layout\nand pages of context")
+
+    monkeypatch.setattr(paged_attention, "paged_attention", refused)
+    monkeypatch.setattr(startup, "CHECKED_PLATFORMS", ("cpu",))
+    with pytest.raises(ConfigError, match=r"paged_attention.*Unsupported layout\); start with --kernels xla"):
+        qwen.llm(kernels="pallas")
+
+
 @pytest.mark.parametrize("kernel", BREAKS)
 def test_a_wrong_kernel_stops_start_up_before_any_weight_is_read(qwen, monkeypatch, capsys, kernel):
     module, broken = BREAKS[kernel]

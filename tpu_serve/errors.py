@@ -19,3 +19,8 @@ class HostError(TpuServeError):
 
 class RequestError(TpuServeError, ValueError):
     """A prompt or a sampling parameter is invalid. Other requests are unaffected."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, which may run to pages."""
+    return f"{type(error).__name__}: {error}".splitlines()[0][:400]

@@ -74,6 +74,7 @@ def _follow(model: str, config: EngineConfig) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: hosts.ask_to_leave())
 
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until then there is nothing to drain, or to wait for
     follow(model, config, on_ready)
     return 0
 

@@ -10,6 +10,7 @@ earlier one's pages at once. Only a token that is yet to be sampled must be wait
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from tpu_serve.engine.page_pool import PagePool, first_key, page_key
@@ -72,8 +73,7 @@ class Scheduler(Generic[S]):
         """The next step. Its tokens count as computed from here on, so the caller must run it, and complete it."""
         chunks: list[Chunk[S]] = []
         budget, preemptions, next_up = self._max_tokens, self.preemptions, 0
-        # A step that took every sequence would leave the other stages nothing to do.
-        share = -(-(len(self.running) + min(len(self.waiting), len(self._free_slots))) // self._stages)
+        share = self._share()
         while budget and len(chunks) < share:
             admitted = next_up >= len(self.running)
             if admitted and (self.preemptions > preemptions or not self._admit()):
@@ -97,6 +97,17 @@ class Scheduler(Generic[S]):
     def complete(self, chunks: list[Chunk[S]]) -> None:
         for chunk in chunks:
             chunk.sequence.in_flight -= 1
+
+    def _share(self) -> int:
+        """The most sequences in a step. One that took them all would leave the other stages nothing to do."""
+        if self._stages == 1:
+            return len(self.running) + len(self._free_slots)
+        starting, free = 0, len(self.pool.free)
+        for sequence in islice(self.waiting, len(self._free_slots)):
+            starting, free = starting + 1, free - self._pages_needed(sequence)
+            if free < 0:  # this one still counts, as the prefix cache may make room for it
+                break
+        return -(-(len(self.running) + starting) // self._stages)
 
     def _admit(self) -> bool:
         """Starts the oldest waiting sequence if all of it fits, so that no prompt is begun only to be dropped."""

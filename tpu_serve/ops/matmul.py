@@ -83,7 +83,8 @@ def _slice_values(weight: Weight, group: Int32[Array, ""]) -> Shaped[Array, "_ _
     """One matrix, taken so that the TPU compiler does not first copy the whole stack into a layout that it prefers."""
     stack, (rows, columns) = weight.values, weight.values.shape[2:]
     if stack.dtype.itemsize == 2 and not rows % 16:  # for v7x it would retile these, unless they are two-dimensional
-        own = lax.dynamic_slice_in_dim(stack.reshape(-1, columns), (weight.layer * weight.groups + group) * rows, rows)
+        first = (jnp.asarray(weight.layer) * weight.groups + group) * rows
+        own = lax.dynamic_slice_in_dim(stack.reshape(-1, columns), first, rows)
     else:
         own = stack[weight.layer, group]
     # It would transpose those that are cut into blocks.

@@ -73,7 +73,9 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
         return False
 
     def news(changes: Changes) -> Changes:
-        return {name: value for name, value in changes.items() if value != getattr(config, name)}
+        """A layout is given whole, since the present one may be a proposal that the user never typed."""
+        always = {"tensor_parallel_size", *(["pipeline_parallel_size"] * (len(plan.stages) > 1))}
+        return {name: value for name, value in changes.items() if name in always or value != getattr(config, name)}
 
     shorter = plan.room - plan.room % plan.paging.page_size
     kinds: list[Iterable[Changes]] = [[{"max_model_len": shorter}] if shorter > 1 else []]
@@ -83,6 +85,8 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
     if hardware.memory:
         kinds.append(chain(_partitions(planner, plan), _layouts(planner, hardware)))
         kinds.append([{"gpu_memory_utilization": MOST_UTILIZATION}])
+        if config.max_num_batched_tokens:
+            kinds.append({"max_num_batched_tokens": size} for size in reversed(plan.limits.buckets[:-1]) if size >= 256)
     found = [news(first) for kind in kinds if (first := next(filter(fits, kind), None))]
 
     def on_least(slices: Sequence[Hardware], extra: Changes) -> list[Changes]:
@@ -94,7 +98,13 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
 
     if hardware.memory and not (planner.quantization or config.quantization):
         found += on_least([hardware, *larger], {"quantization": "int8" if plan.backend.is_fast("int8") else "fp8"})
-    return found + on_least(larger, {})
+    found += on_least(larger, {})
+
+    def adds_to(changes: Changes, other: Changes) -> bool:
+        same_place = changes.get("target") == other.get("target")
+        return same_place and len(changes) > len(other) and all(changes.get(k, ...) == v for k, v in other.items())
+
+    return [changes for changes in found if not any(adds_to(changes, other) for other in found)]
 
 
 def _layout_of(plan: Plan) -> Changes:

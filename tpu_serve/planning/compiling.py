@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 from tqdm.auto import tqdm
 
-from tpu_serve.errors import ConfigError
+from tpu_serve.errors import ConfigError, first_line
 from tpu_serve.planning.report import Compiled, Memory, fullest
 from tpu_serve.runner.encoder import compile_encoder, encoder_inputs
 from tpu_serve.runner.handoff import compile_relay, crosses_hosts
@@ -40,8 +40,8 @@ def compile_programs(plan: Plan, programs: Sequence[_Program], show_progress: bo
     for program in tqdm(programs, desc="Compiling", unit="program", disable=not show_progress):
         try:
             built = program.compile()
-        except jax.errors.JaxRuntimeError as error:
-            raise ConfigError(f"the compiler refuses {program.name}: {str(error).splitlines()[0][:400]}") from error
+        except Exception as error:  # Pallas, Mosaic and XLA each raise their own kinds
+            raise ConfigError(f"the compiler refuses {program.name}: {first_line(error)}") from error
         if (index := program.stage) is not None and (memory := built.memory_analysis()):
             kernels.update(PALLAS_CALL.findall(built.as_text() or ""))
             state = memory.alias_size_in_bytes

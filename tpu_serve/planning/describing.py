@@ -35,7 +35,9 @@ def describe(plan: Plan) -> PlanReport:
         bytes_per_device=fullest(stages),
         stages=stages,
         kv_cache_tokens=min(plan.paging.tokens, max(plan.room, 0)),
-        max_model_len=plan.paging.max_model_len,
+        max_model_len=plan.paging.max_model_len
+        if plan.fits
+        else plan.config.max_model_len or plan.family.context_length,
         max_num_seqs=plan.limits.sequences,
         block_size=plan.paging.page_size,
         kernels=list(dict.fromkeys([*_matmuls(plan), *_attention(plan)])),

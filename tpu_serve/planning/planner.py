@@ -128,6 +128,8 @@ def _notes(plan: Plan) -> list[str]:
     config, notes, longest = plan.config, [], plan.family.context_length
     if plan.fits and not config.max_model_len and plan.paging.max_model_len < longest:
         notes.append(f"max_model_len is {plan.paging.max_model_len}, not the model's {longest}, to fit the KV cache.")
+    if plan.hardware.memory and (used := len(plan.stages) * config.tensor_parallel_size) < plan.hardware.count:
+        notes.append(f"This uses {used} of the {plan.hardware.count} devices; see tensor_parallel_size.")
     if "gpu_memory_utilization" in config.model_fields_set and plan.backend.platform == "cpu":
         notes.append("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
     given = config.model_fields_set & {"limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains"}

@@ -64,7 +64,8 @@ class Target:
     @property
     def hardware(self) -> Hardware:
         chip, count = CHIPS[self.chip], self.chips * GENERATIONS[self.chip].devices_per_chip
-        return Hardware(f"{self.chip}:{self.topology}", "tpu", chip.device_kinds[0], count, chip.hbm_bytes)
+        spans_hosts = self.chips > (8 if self.topology in FLAT else 4)
+        return Hardware(f"{self.chip}:{self.topology}", "tpu", chip.device_kinds[0], count, chip.hbm_bytes, spans_hosts)
 
     def larger(self) -> list["Target"]:
         targets = (Target(self.chip, topology) for topology in GENERATIONS[self.chip].topologies)

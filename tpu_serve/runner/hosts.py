@@ -75,11 +75,12 @@ class Hosts:
         if not jax.distributed.is_initialized():
             self._start_jax()
         atexit.register(self._at_exit)  # before JAX's own handler, which waits for the others
+        alone = find_hardware()  # all must start their back ends together, before any waits for a message
         if self.index:
-            jax.devices()  # all start their back ends together
             return find_hardware(leader=self._receive(0)[1])
-        self.send(["leader", jax.process_index()])  # a TPU numbers its hosts by their place in the slice
-        return find_hardware(leader=jax.process_index())
+        leader = alone.devices[0].process_index  # a TPU numbers its hosts by their place in the slice
+        self.send(["leader", leader])
+        return find_hardware(leader)
 
     def send(self, message: list[Any]) -> None:
         """From the leader to all, or from a follower to the leader."""
@@ -97,6 +98,11 @@ class Hosts:
     def close(self) -> None:
         if self._ended.acquire(blocking=False):
             self._tell(["close"])
+
+    def leave(self) -> None:
+        """Lets the others exit while this process goes on. JAX would hold them, and after a while abort all."""
+        if self._uses_jax and not self.failure:
+            jax.distributed.shutdown()
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -163,12 +169,14 @@ class Hosts:
             if not is_refusal:
                 logger.error("The group is ending: %s.", failure)
             if self._uses_jax:  # where a thread may wait for ever, and so may the interpreter's exit
-                timer = threading.Timer(EXIT_SECONDS if is_refusal or not self.index else 0, _exit, (failure,))
+                timer = threading.Timer(EXIT_SECONDS, _exit, (failure,))
                 timer.daemon = True
                 timer.start()
             for inbox in self._inboxes.values():
                 inbox.put(None)
             self._tell(["refused" if is_refusal else "failed", str(failure)])
+            if self._uses_jax and self.index and not is_refusal:  # a follower has no callers to tell
+                _exit(failure)
         return self.failure or failure
 
     def _at_exit(self) -> None:

@@ -79,12 +79,14 @@ def gather(host: str, port: int, count: int) -> dict[int, Link]:
             if not (greeted := _greeted(listener)):
                 continue
             link, index, their_count = greeted
-            if their_count != count or index not in missing:
+            if their_count != count:
                 fault = f"num_processes is {count} on host 0, but {their_count} on host {index}"
-                fault = fault if their_count != count else f"two hosts have the process_id {index}"
                 for each in (*links.values(), link):
                     each.send(encode(["refused", fault]))
                 raise ConfigError(fault)
+            if index in links:  # it may have been restarted; if not, the earlier one is there to hear this
+                logger.warning("A second host has the process_id %d, and takes the place of the first.", index)
+                links[index].send(encode(["refused", f"two hosts have the process_id {index}"]))
             links[index] = link
     return links
 
@@ -109,7 +111,8 @@ def _greeted(listener: socket.socket) -> tuple[Link, int, int] | None:
         connection, _ = listener.accept()
         connection.settimeout(GREETING_SECONDS)
         greeting = connection.recv(len(GREETING) + 8, socket.MSG_WAITALL)
-        if greeting[:-8] == GREETING:
-            return Link(connection), int.from_bytes(greeting[-8:-4], "little"), int.from_bytes(greeting[-4:], "little")
+        index, count = (int.from_bytes(part, "little") for part in (greeting[-8:-4], greeting[-4:]))
+        if greeting[:-8] == GREETING and 0 < index < count:
+            return Link(connection), index, count
         connection.close()
     return None

@@ -63,6 +63,7 @@ class Runner:
     def close(self) -> None:
         self._hosts.close()
         self.pipeline.close()
+        self._hosts.leave()
 
     def _encode_in(self, bucket: int, imaging: Imaging, pixels: UInt8[np.ndarray, "height width 3"]) -> Features:
         grid = np.array(pixels.shape[:2], np.int32) // imaging.vision.patch_size

@@ -23,6 +23,7 @@ class Hardware:
     device_kind: str
     count: int
     memory: int | None  # of each device; a CPU's is not ours to deal out
+    spans_hosts: bool
     devices: Sequence[Any] = ()  # real ones, a compiler's stand-ins, or none where a plan is only to be read
     leader: int | None = None  # JAX's index of the process that schedules, if there are several
 
@@ -41,8 +42,8 @@ class Hardware:
     def _check(self, stages: int, size: int) -> None:
         needed = stages * size
         asked = f"tensor_parallel_size{' times pipeline_parallel_size' if stages > 1 else ''} is {needed}"
-        if self.leader is not None and needed != self.count:
-            raise ConfigError(f"{asked}, but the hosts have {self.count} {self.platform} devices, and must use all")
+        if self.spans_hosts and needed != self.count:
+            raise ConfigError(f"{asked}, but {self.name} has {self.count} devices on several hosts, and must use all")
         if needed > self.count:
             cure = f"set JAX_NUM_CPU_DEVICES={needed} before starting Python" if self.platform == "cpu" else "lower it"
             raise ConfigError(f"{asked}, but {self.name} has {self.count} {self.platform} device(s); {cure}")
@@ -57,9 +58,12 @@ def keep_libtpu_offline() -> None:
 def find_hardware(leader: int | None = None) -> Hardware:
     """This host's devices or, given their leader, those of all the hosts."""
     keep_libtpu_offline()
+    try:
+        own = jax.local_devices()[0]
+    except RuntimeError as error:
+        raise ConfigError(f"JAX cannot open its devices: {error}") from None
     name, devices = ("this host", jax.local_devices()) if leader is None else ("the group", jax.devices())
-    own = jax.local_devices()[0]
     memory = None
     if own.platform != "cpu":
         memory = chip.hbm_bytes if (chip := chip_of(own.device_kind)) else own.memory_stats()["bytes_limit"]
-    return Hardware(name, own.platform, own.device_kind, len(devices), memory, devices, leader)
+    return Hardware(name, own.platform, own.device_kind, len(devices), memory, leader is not None, devices, leader)

@@ -27,7 +27,7 @@ from tpu_serve.serving.http.replies import ChatWriter, CompletionWriter, Writer,
 from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service
 
-UNGUARDED = ("/health", "/metrics")
+UNGUARDED = ("/health", "/live", "/metrics")
 PART_BYTES = 2**16
 
 Handler = Callable[[Service, Job, bytes], Awaitable[Response]]
@@ -36,6 +36,11 @@ Handler = Callable[[Service, Job, bytes], Awaitable[Response]]
 def make_app(service: Service) -> Starlette:
     async def health(_: Request) -> Response:
         service.require_ready()
+        return Response()
+
+    async def live(_: Request) -> Response:
+        if service.failure:  # loading and draining are no reasons for a restart
+            service.require_ready()
         return Response()
 
     async def metrics(_: Request) -> Response:
@@ -59,6 +64,7 @@ def make_app(service: Service) -> Starlette:
     routes = [
         *(Route(path, _JobEndpoint(service, handler), methods=["POST"]) for path, handler in posts.items()),
         Route("/health", health),
+        Route("/live", live),
         Route("/metrics", metrics),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),

@@ -1,0 +1,35 @@
+{{/* A LeaderWorkerSet's pods have labels of this name with indexes and a hash, within 63 characters. */}}
+{{- define "tpu-serve.name" -}}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) -}}
+{{- fail "the release's name becomes a Service's and its pods', so it must begin with a letter and have no dot and at most 40 characters" -}}
+{{- end -}}
+{{- .Release.Name -}}
+{{- end }}
+
+{{/* Its controller makes a headless Service of the same name, so that cannot be our Service's. */}}
+{{- define "tpu-serve.groupName" -}}
+{{- include "tpu-serve.name" . }}-g
+{{- end }}
+
+{{- define "tpu-serve.allPods" -}}
+app.kubernetes.io/name: tpu-serve
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* Those that take calls: a group's workers do not. */}}
+{{- define "tpu-serve.servers" -}}
+{{ include "tpu-serve.allPods" . }}
+app.kubernetes.io/component: server
+{{- end }}
+
+{{- define "tpu-serve.labels" -}}
+{{ include "tpu-serve.allPods" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "tpu-serve.metadata" -}}
+name: {{ include "tpu-serve.name" . | quote }}
+labels:
+  {{- include "tpu-serve.labels" . | nindent 2 }}
+{{- end }}
