@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server who it is.
 os.environ.update(
@@ -11,6 +14,14 @@ os.environ.update(
     TPU_WORKER_ID="0",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
 )
+if "TESTS_SHARE_PROGRAMS" not in os.environ:  # many tests compile the same ones; workers and servers inherit this
+    os.environ.update(
+        TESTS_SHARE_PROGRAMS="1",
+        JAX_COMPILATION_CACHE_DIR=tempfile.mkdtemp(prefix="tpu-serve-tests-"),
+        JAX_COMPILATION_CACHE_MAX_SIZE=str(2**32),  # so that JAX locks the folder, and reads no half-written entry
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.3",
+    )
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 import pytest
 import servers
