@@ -116,6 +116,12 @@ def test_the_five_deployments_with_the_xla_kernels(tmp_path, name):
     assert plan.fits and compiled.kernels == []
 
 
+@pytest.mark.parametrize(("kind", "settings"), [(AWQ, {}), (INT8, dict(devices=1, block_size=256))])
+def test_the_xla_kernels_copy_neither_narrow_stacks_nor_a_pool_of_large_pages(tmp_path, kind, settings):
+    *_, scratch = layers_only(tmp_path, V6E, kind, 16, dict(num_hidden_layers=24), kernels="xla", **settings)
+    assert scratch < GB // 5  # the smallest stack of experts is 0.45 GB
+
+
 def test_a_layer_with_shared_and_split_experts_still_has_two_sums(tmp_path):
     plan, text, _ = layers_only(tmp_path, V7X, BLOCK_FP8, 256, GLM_AIR, enable_expert_parallel=False)
     assert bytes_per_device(plan.stages[0].weights) * 4 < 125 * GB  # an expert's 11 blocks are padded to 12

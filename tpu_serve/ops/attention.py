@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int32, Shaped
 
 from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.cpu import calls as cpu
+from tpu_serve.ops.layouts import as_stored
 from tpu_serve.pallas_kernels import kv_write
 from tpu_serve.pallas_kernels import paged_attention as tpu
 from tpu_serve.pallas_kernels.ragged import RaggedBatch, pad_rows, round_up, tile_visits
@@ -99,7 +100,7 @@ def _reference(
             pages = batch.page_table.at[sequence, block * pages_per_block + jnp.arange(pages_per_block)].get(
                 mode="clip"
             )
-            rows = reinterpret(pool[layer, pages], _element_type(pool)).reshape(block_tokens, kv_heads, -1)
+            rows = reinterpret(as_stored(pool[layer, pages]), _element_type(pool)).reshape(block_tokens, kv_heads, -1)
             key_position = block * block_tokens + jnp.arange(block_tokens)
             rows = jnp.where((key_position < length)[:, None, None], rows, 0).astype(jnp.float32)  # 0 * NaN is NaN
             scores = jnp.einsum("thgd,shd->thgs", tile, rows[..., :head_dim], precision="highest") * scale

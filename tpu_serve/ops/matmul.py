@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int32, Shaped
 
 from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.cpu import calls as cpu
+from tpu_serve.ops.layouts import as_stored
 from tpu_serve.pallas_kernels import grouped_matmul as tpu
 from tpu_serve.pallas_kernels.ragged import group_visits, pad_rows, round_up
 from tpu_serve.weight import NIBBLES, Weight, quantize_rows, reinterpret
@@ -87,8 +87,7 @@ def _slice_values(weight: Weight, group: Int32[Array, ""]) -> Shaped[Array, "_ _
         own = lax.dynamic_slice_in_dim(stack.reshape(-1, columns), first, rows)
     else:
         own = stack[weight.layer, group]
-    # It would transpose those that are cut into blocks.
-    return with_layout_constraint(lax.optimization_barrier(own), Layout((0, 1))) if weight.blocks > 1 else own
+    return as_stored(own) if weight.blocks > 1 else own
 
 
 def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array, ""]) -> Float[Array, "rows outputs"]:
@@ -96,7 +95,8 @@ def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array,
         return own if weight.scheme.outputs_first else own.reshape(-1, weight.outputs).T
 
     def matrix(stack: Array) -> Array:
-        return by_output(stack[weight.layer, group])
+        own = stack[weight.layer, group]
+        return by_output(as_stored(own) if weight.scheme.outputs_first and weight.blocks > 1 else own)
 
     values, row_scales = by_output(_slice_values(weight, group)), None
     if weight.scheme.dtype == "int4":
@@ -108,7 +108,7 @@ def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array,
         x = x.astype(jnp.bfloat16)  # which holds every 8-bit value exactly
     values = values.astype(x.dtype).reshape(len(values), weight.blocks, -1)
     if weight.zeros is not None:
-        values -= matrix(weight.zeros)[..., None].astype(x.dtype)
+        values = (values - matrix(weight.zeros)[..., None]).astype(x.dtype)
     multiply = partial(
         jnp.einsum,
         precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT,

@@ -1,0 +1,16 @@
+"""For the XLA kernels. Left alone, the TPU compiler transposes a whole stack or pool to suit one product of a piece."""
+
+from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jaxtyping import Array, Shaped
+
+from tpu_serve.chips import LANES
+
+
+def as_stored(piece: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+    """A piece that was just taken from a large buffer, kept in that buffer's layout."""
+    *outer, rows, columns = range(piece.ndim)
+    swapped = piece.shape[columns] % LANES and not piece.shape[rows] % LANES  # which is how a TPU avoids padding
+    order = (*outer, columns, rows) if swapped else (*outer, rows, columns)
+    piece = lax.optimization_barrier(piece)
+    return lax.platform_dependent(piece, tpu=lambda x: with_layout_constraint(x, Layout(order)), default=lambda x: x)
