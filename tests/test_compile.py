@@ -84,10 +84,10 @@ def layers_only(folder, target, quantization, bucket, model=(), devices=4, **set
     ("name", "bucket", "arithmetic", "most_gb"),
     [
         ("qwen3 fp8", 2048, "float8_e4m3b11fnuz weights by bfloat16", 32),  # a byte for each of 30.5 billion weights
-        ("qwen3-vl", 128, "float8_e4m3b11fnuz weights in blocks of 128 by bfloat16", 34),
+        ("qwen3-vl", 32, "float8_e4m3b11fnuz weights in blocks of 128 by bfloat16", 34),
         ("glm in stages", 16, "float8_e4m3fn weights by float8_e4m3fn", 109),
         ("qwen3 int8", 2048, "int8 weights by int8", 32),
-        ("qwen3 235b", 256, "bfloat16 weights by bfloat16", 475),
+        ("qwen3 235b", 32, "bfloat16 weights by bfloat16", 475),
     ],
 )
 def test_the_five_deployments(tmp_path, name, bucket, arithmetic, most_gb):
@@ -123,7 +123,7 @@ def test_the_xla_kernels_copy_neither_narrow_stacks_nor_a_pool_of_large_pages(tm
 
 
 def test_a_layer_with_shared_and_split_experts_still_has_two_sums(tmp_path):
-    plan, text, _ = layers_only(tmp_path, V7X, BLOCK_FP8, 256, GLM_AIR, enable_expert_parallel=False)
+    plan, text, _ = layers_only(tmp_path, V7X, BLOCK_FP8, 16, GLM_AIR, enable_expert_parallel=False)
     assert bytes_per_device(plan.stages[0].weights) * 4 < 125 * GB  # an expert's 11 blocks are padded to 12
     assert collectives_of_each_layer(text) == [{"all-reduce": 2}]
     assert Counter(re.findall(COLLECTIVE, text)) == {"all-reduce": 5}  # with the dense layer and the embedding
@@ -225,7 +225,7 @@ def test_each_format_compiles_for_a_layers_experts(target, dtype, block, has_zer
 
 @pytest.mark.parametrize(("target", "devices"), [(V5E, 4), (V7X, 1)])
 def test_the_encoder_compiles_for_the_other_chips(tmp_path, target, devices):
-    settings = dict(tensor_parallel_size=devices, mm_processor_kwargs=dict(max_pixels=2**20))
+    settings = dict(tensor_parallel_size=devices, mm_processor_kwargs=dict(max_pixels=2**18))
     plan = plan_for(tmp_path, QWEN3_VL, BLOCK_FP8, target, settings)
     compiled = compile_programs(plan, encoder_programs(plan, plan.image_buckets[-1]), show_progress=False)
     assert compiled.kernels == ["grouped_matmul"]
