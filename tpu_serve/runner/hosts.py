@@ -19,6 +19,7 @@ import jax
 
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import ConfigError, HostError, TpuServeError
+from tpu_serve.ports import address
 from tpu_serve.runner import links
 from tpu_serve.sharding.hardware import Hardware, find_hardware, keep_libtpu_offline
 
@@ -115,15 +116,14 @@ class Hosts:
 
     def _start_jax(self) -> None:
         host, port = self._config.coordinator
-        reached, bound = (f"[{name}]" if ":" in name else name for name in (host, links.bind_address(host)))
         jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
         try:
             jax.distributed.initialize(
-                f"{reached}:{port}",
+                address(host, port),
                 self._config.num_processes,
                 self.index,
                 cluster_detection_method="deactivate",
-                coordinator_bind_address=f"{bound}:{port}",
+                coordinator_bind_address=address(links.bind_address(host), port),
                 heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
             )
         except RuntimeError as error:

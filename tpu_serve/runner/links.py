@@ -10,6 +10,7 @@ from typing import Any
 
 from flax.serialization import msgpack_restore, msgpack_serialize
 
+from tpu_serve import ports
 from tpu_serve.errors import ConfigError, HostError
 
 logger = logging.getLogger(__name__)
@@ -58,12 +59,7 @@ def bind_address(host: str) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    address = bind_address(host)
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
-        return socket.create_server((address, port), family=family, dualstack_ipv6=address == "::")
-    except OSError as error:
-        raise ConfigError(f"host 0 cannot listen on port {port} ({error.strerror}); see coordinator_address") from None
+    return ports.listen(bind_address(host), port, "coordinator_address")
 
 
 def gather(host: str, port: int, count: int) -> dict[int, Link]:

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from tpu_serve.errors import TpuServeError
+from tpu_serve.ports import address, listen
 from tpu_serve.serving.config import ServerConfig
 from tpu_serve.serving.grpc.server import GrpcServer
 from tpu_serve.serving.http.server import HttpServer
 from tpu_serve.serving.service import Service, Status
-from tpu_serve.serving.sockets import address, allow_many_connections, listen, read_tls
+from tpu_serve.serving.sockets import allow_many_connections, read_tls
 
 if TYPE_CHECKING:
     from tpu_serve.engine.engine import Engine
@@ -43,8 +44,8 @@ class _Life:
     async def run(self, model: str, make_engine: Callable[[], "Engine"]) -> Service:
         config, tls = self.config, read_tls(self.config)
         allow_many_connections()
-        listener = listen(config.host, config.port, "--port")
-        listen(config.host, config.grpc_port, "--grpc-port").close()
+        listener = listen(config.host, config.port, "--host or --port")
+        listen(config.host, config.grpc_port, "--host or --grpc-port").close()
         self.service = service = Service(model, config, make_engine)
         rpcs, routes = GrpcServer(service, tls), HttpServer(service, listener, GRACE_SECONDS)
         for number in (signal.SIGTERM, signal.SIGINT):

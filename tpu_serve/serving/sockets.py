@@ -1,8 +1,6 @@
-"""Ports and certificates. Their faults show here, in plain words, before either protocol's library meets them."""
+"""Certificates and the limit on connections. Faults show here, plainly, before a protocol's library meets them."""
 
-import os
 import resource
-import socket
 import ssl
 from contextlib import suppress
 from pathlib import Path
@@ -16,19 +14,6 @@ class Tls(NamedTuple):
     chain: bytes
     key: bytes
     authorities: bytes | None  # of clients
-
-
-def address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::", backlog=2048)
-    except (OSError, TypeError, ValueError) as error:
-        reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno and error.errno > 0 else error
-        raise ConfigError(f"cannot listen on {address(host, port)} ({reason}); change --host or {flag}") from None
 
 
 def allow_many_connections() -> None:

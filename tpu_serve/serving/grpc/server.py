@@ -9,11 +9,12 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
 from tpu_serve.errors import ConfigError
+from tpu_serve.ports import address
 from tpu_serve.serving import auth
 from tpu_serve.serving.grpc.inference import Inference
 from tpu_serve.serving.grpc.vllm_engine import VllmEngine
 from tpu_serve.serving.service import Service
-from tpu_serve.serving.sockets import Tls, address
+from tpu_serve.serving.sockets import Tls
 from tpu_serve.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 SERVICES = ("tpuserve.v1.Inference", "vllm.grpc.engine.VllmEngine")
