@@ -1,13 +1,17 @@
 """Prometheus metrics, under the names that vLLM's gateways and dashboards read."""
 
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tpu_serve.engine.drafts import DraftCounts
 from tpu_serve.serving.engine_thread import Load
+
+if TYPE_CHECKING:
+    from tpu_serve.engine.engine import Engine
 
 LABELS = ("engine", "model_name")
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
@@ -38,6 +42,20 @@ class Metrics(Collector):
             "vllm:request_success", "Sequences that ended.", (*LABELS, "finished_reason"), registry=self._registry
         )
         self.ended = {reason: ended.labels(*self._labels, reason) for reason in ("stop", "length", "abort", "error")}
+
+    def describe_cache(self, engine: "Engine") -> None:
+        """Publishes the KV cache's settings as labels. Endpoint pickers size their prefix index from the first two."""
+        config, paging = engine.config, engine.plan.paging
+        labels = {
+            "block_size": paging.page_size,
+            "num_gpu_blocks": paging.pages,
+            "cache_dtype": config.kv_cache_dtype,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "gpu_memory_utilization": config.gpu_memory_utilization,
+            "engine": self._labels[0],
+        }
+        info = Gauge("vllm:cache_config_info", "The KV cache's settings.", list(labels), registry=self._registry)
+        info.labels(**labels).set(1)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

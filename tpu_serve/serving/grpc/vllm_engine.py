@@ -11,6 +11,7 @@ from typing import Any
 
 from grpc.aio import ServicerContext
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated.common_pb2 import GetTokenizerRequest
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 
 from tpu_serve.errors import RequestError
@@ -19,6 +20,7 @@ from tpu_serve.serving import limits
 from tpu_serve.serving.call import Call, Choice, Usage, likeliest, note_ignored
 from tpu_serve.serving.errors import CallError
 from tpu_serve.serving.grpc.rpc import given, rpc
+from tpu_serve.serving.grpc.tokenizer_bundle import TokenizerBundle
 from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service, Status
 
@@ -33,6 +35,7 @@ class VllmEngine(VllmEngineServicer):
         self._service = service
         self._request_ids: dict[Job, str] = {}  # clients choose them, so they may repeat, and serve only Abort
         self._last_request_at = 0.0
+        self._tokenizer = TokenizerBundle(service.config.chat_template)
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
@@ -83,6 +86,12 @@ class VllmEngine(VllmEngineServicer):
             bos_token_id=config.get("bos_token_id"),
             default_sampling_params_json=json.dumps(intake.defaults.model_dump(exclude_unset=True)),
         )
+
+    @rpc
+    async def GetTokenizer(self, _: GetTokenizerRequest, context: ServicerContext) -> None:
+        self._service.require_ready()
+        for chunk in await self._tokenizer.chunks(self._service.engine.folder.path):
+            await context.write(chunk)
 
     @rpc
     async def GetServerInfo(self, _: pb.GetServerInfoRequest, __: ServicerContext) -> pb.GetServerInfoResponse:
