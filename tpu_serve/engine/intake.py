@@ -8,21 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.config import EngineConfig
+from tpu_serve.engine.generation_config import FILE, GenerationConfig
 from tpu_serve.engine.grammar import Grammars
 from tpu_serve.engine.images import ImageReader
 from tpu_serve.engine.reasoning import THOUGHT_TAGS, Thought, thought_after
 from tpu_serve.engine.request import Request
 from tpu_serve.engine.tokenizer import Tokenizer
-from tpu_serve.errors import CheckpointError, ConfigError, RequestError, TpuServeError
+from tpu_serve.errors import ConfigError, RequestError
 from tpu_serve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tpu_serve.runner.plan import Plan
 
 Prompt = str | Mapping[str, Any]
-
-DEFAULTS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
-DEFAULTS["max_new_tokens"] = "max_tokens"
 
 
 class Intake:
@@ -37,13 +35,10 @@ class Intake:
         self._reasoning_parser = config.reasoning_parser
         if config.reasoning_parser and not tokenizer:
             raise ConfigError("reasoning_parser needs the tokenizer, but skip_tokenizer_init is set")
-        generation = folder.read_json("generation_config.json", required=False)
-        self.defaults = _defaults(generation, config)
         settings = plan.family.settings(folder.read_json("config.json"))
-        ends = [generation.get("eos_token_id", settings.get("eos_token_id"))]
-        ends.append(tokenizer.pretrained.eos_token_id if tokenizer else None)
-        listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
-        self.end_tokens = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
+        generation = GenerationConfig(folder.read_json(FILE, required=False), settings, config, vocab_size, tokenizer)
+        self.defaults, self.end_tokens = generation.defaults, generation.end_tokens
+        self.max_tokens_cap = generation.max_tokens_cap  # only a server applies it
         self.grammars = Grammars(tokenizer, vocab_size, self.end_tokens) if tokenizer else None
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
@@ -137,18 +132,3 @@ class Intake:
                 raise RequestError(
                     f"the token id {token} in {where} is out of range: the vocabulary is 0 to {self.vocab_size - 1}"
                 )
-
-
-def _defaults(generation: Mapping[str, Any], config: EngineConfig) -> SamplingParams:
-    def read(source: Mapping[str, Any], name: str, kind: type[TpuServeError]) -> dict[str, Any]:
-        values = {ours: source[key] for key, ours in DEFAULTS.items() if source.get(key) is not None}
-        try:
-            SamplingParams(**values)
-        except RequestError as error:
-            raise kind(f"{name}: {error}") from None
-        return values
-
-    if unknown := config.override_generation_config.keys() - DEFAULTS.keys():
-        raise ConfigError(f"override_generation_config cannot set {min(unknown)}; it takes {', '.join(DEFAULTS)}")
-    own = read(generation, "generation_config.json", CheckpointError) if config.generation_config == "auto" else {}
-    return SamplingParams(**own | read(config.override_generation_config, "override_generation_config", ConfigError))

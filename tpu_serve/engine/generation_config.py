@@ -1,0 +1,119 @@
+"""Reads generation_config.json. Each field is honoured, refused by name, or named in the log as having no effect."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tpu_serve.config import EngineConfig
+from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.errors import CheckpointError, ConfigError, RequestError, TpuServeError
+from tpu_serve.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+FILE = "generation_config.json"
+
+SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+# The fields that become default sampling parameters, and their names in SamplingParams.
+DEFAULTS = {name: name for name in SAME_NAMES} | {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
+# These change which tokens transformers generates, in ways that are not implemented here. Each is refused unless it is
+# null or has one of the values that turn it off.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("num_beams", "num_return_sequences", "typical_p", "guidance_scale"), (1,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"), (0,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "begin_suppress_tokens"), ([],)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids"), ([],)),
+    **dict.fromkeys(("top_h", "max_time", "dola_layers", "exponential_decay_length_penalty"), ()),
+    "encoder_repetition_penalty": (1,),
+    "min_length": (0, 1),  # it counts the prompt, which is never empty
+    "sequence_bias": ([], {}),
+    "watermarking_config": (),
+}
+READ_APART = ("eos_token_id", "do_sample", "suppress_tokens")
+METADATA = ("transformers_version", "_from_model_config", "_commit_hash")
+
+
+class GenerationConfig:
+    """`settings` are the model's own, from config.json."""
+
+    def __init__(
+        self,
+        fields: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        config: EngineConfig,
+        vocab_size: int,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        fields = {name: value for name, value in fields.items() if value is not None}
+        overrides = config.override_generation_config
+        if unknown := overrides.keys() - DEFAULTS.keys():
+            raise ConfigError(f"override_generation_config cannot set {min(unknown)}; it takes {', '.join(DEFAULTS)}")
+        own = _sampling_fields(fields, vocab_size) if config.generation_config == "auto" else {}
+        _params(own, FILE, CheckpointError)
+        renamed = {DEFAULTS[name]: value for name, value in overrides.items()}
+        self.defaults = _params(own | renamed, "override_generation_config", ConfigError)
+        if self.defaults.stop and not tokenizer:
+            raise ConfigError(
+                "stop_strings in the generation config need the tokenizer, but skip_tokenizer_init is set"
+            )
+        # As in vLLM, a server caps every request at the override. The file's own value is only a default.
+        self.max_tokens_cap = self.defaults.max_tokens if overrides.get("max_new_tokens") is not None else None
+
+        source, values = (FILE, fields) if fields.get("eos_token_id", []) != [] else ("config.json", settings)
+        ends = _token_ids(values, "eos_token_id", source, vocab_size)
+        unused = sorted(fields.keys() - {*DEFAULTS, *UNSUPPORTED, *READ_APART, *METADATA})
+        if tokenizer and (end := tokenizer.pretrained.eos_token_id) is not None:
+            if end < vocab_size:
+                ends.append(end)
+            else:
+                unused.append(f"the tokenizer's eos_token (the model has no token {end})")
+        if any(token not in ends for token in _listed(settings.get("eos_token_id"))):
+            unused.append(f"eos_token_id in config.json ({FILE} replaces it)")
+        self.end_tokens = frozenset(ends)
+        if unused:
+            logger.info("These generation settings of the model have no effect here: %s.", ", ".join(unused))
+
+
+def _sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Returns the file's sampling parameters, under their names in SamplingParams."""
+    if refused := [name for name, off in UNSUPPORTED.items() if name in fields and fields[name] not in off]:
+        raise CheckpointError(
+            f"{FILE} sets {', '.join(refused)}, which tpu-serve does not support; to run without the file's sampling "
+            "settings, set generation_config to 'vllm'"
+        )
+    values = {ours: fields[name] for name, ours in DEFAULTS.items() if name in fields}
+    if not isinstance(do_sample := fields.get("do_sample", True), bool):
+        raise CheckpointError(f"{FILE}: do_sample must be true or false, not {do_sample!r}")
+    if not do_sample:
+        logger.info("The default temperature is 0, because do_sample is false in %s.", FILE)
+        values["temperature"] = 0.0
+    if suppressed := _token_ids(fields, "suppress_tokens", FILE, vocab_size):
+        values["logit_bias"] = dict.fromkeys(suppressed, -100.0)
+    return values
+
+
+def _params(values: Mapping[str, Any], source: str, kind: type[TpuServeError]) -> SamplingParams:
+    given = {name: value for name, value in values.items() if value is not None}  # a null override unsets a default
+    unbounded = {"max_tokens": None} if given.get("min_tokens") else {}  # the usual 16 could be below the minimum
+    try:
+        return SamplingParams(**unbounded | given)
+    except RequestError as error:
+        raise kind(f"{source}: {error}") from None
+
+
+def _token_ids(values: Mapping[str, Any], name: str, source: str, vocab_size: int) -> list[int]:
+    """Reads one id or a list of them. Some tools write whole numbers as floats."""
+    tokens = _listed(values.get(name))
+    for token in tokens:
+        if type(token) not in (int, float) or not 0 <= token < vocab_size or token != int(token):
+            raise CheckpointError(f"{source}: {name} has {token!r}, but token ids are 0 to {vocab_size - 1}")
+    return list(map(int, tokens))
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
