@@ -83,10 +83,13 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """A conversation as a prompt for `generate` or `stream`."""
+        """A conversation as a prompt for `generate` or `stream`.
+
+        Pass on the whole result. Only its token ids keep the special tokens in user and tool messages as text.
+        """
         intake = self._engine.intake
         tokenizer, data = intake.require_tokenizer("chat"), intake.images.data_of(messages)
-        text = tokenizer.render_chat(
+        chat = tokenizer.render_chat(
             messages,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
@@ -94,8 +97,8 @@ class LLM:
             tools=tools,
             variables=chat_template_kwargs,
         )
-        tokens = tokenizer.encode(text, intake.max_model_len, add_special_tokens=False)
-        return {"prompt": text, "prompt_token_ids": tokens} | ({"multi_modal_data": data} if data else {})
+        tokens = tokenizer.encode(chat, intake.max_model_len, add_special_tokens=False)
+        return {"prompt": chat.text, "prompt_token_ids": tokens} | ({"multi_modal_data": data} if data else {})
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None

@@ -11,10 +11,12 @@ from typing import Any
 import jinja2
 
 from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.engine.control_tokens import ControlTokens, RenderedChat, check_unicode
+from tpu_serve.engine.encoding import TextEncoder
 from tpu_serve.engine.messages import Conversation, for_template
 from tpu_serve.errors import CheckpointError, ConfigError, RequestError
 
-PIECE_CHARACTERS = 2**16
+COUNTED_EXCESS = 4096  # tokens; a prompt that is a little too long is counted to its end, to say by how much
 
 
 class Tokenizer:
@@ -40,23 +42,25 @@ class Tokenizer:
         added = self.core.get_added_tokens_decoder()
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_tokens = frozenset(index for index, token in added.items() if token.special)
+        self._special_texts = frozenset(token.content for token in added.values() if token.special)
+        self._encoder = TextEncoder(self.core)
 
-    def encode(self, text: str, at_most: int, *, add_special_tokens: bool = True) -> list[int]:
-        """A text with far more than `at_most` tokens is refused after its beginning. The caller checks the rest."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from None
-        piece, count = min(16 * at_most, PIECE_CHARACTERS), 0
-        if len(text) > max(piece, at_most):  # a token takes hundreds of bytes on the way, so pieces are counted first
-            for start in range(0, len(text), piece):
-                if (count := count + len(self._encode(text[start : start + piece], False))) > 2 * at_most:
-                    raise RequestError(f"the prompt is too long: it has far more than the {at_most} tokens that fit")
-        return self._encode(text, add_special_tokens)
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Unlike the library's `encode`, this lets other threads run."""
-        return self.core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(
+        self, text: str | RenderedChat, at_most: int, *, add_special_tokens: bool = True, limit: str = "max_model_len"
+    ) -> list[int]:
+        """Refuses a text of more than `at_most` tokens, without reading it all. `limit` names that number."""
+        stop_at = at_most + max(at_most // 4, COUNTED_EXCESS)
+        if isinstance(text, str):
+            check_unicode(text)
+            tokens = self._encoder.raw(text, stop_at)
+        else:
+            tokens = self._encoder.chat(text, stop_at)
+        if add_special_tokens:
+            tokens = [*self._encoder.prefix, *tokens, *self._encoder.suffix]
+        if len(tokens) > at_most:
+            amount = "far more tokens" if len(tokens) >= stop_at else f"{len(tokens)} tokens, more"
+            raise RequestError(f"the prompt is too long: it has {amount} than {limit} ({at_most})")
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.core.decode(tokens, skip_special_tokens=False)
@@ -77,7 +81,8 @@ class Tokenizer:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
-    ) -> str:
+    ) -> RenderedChat:
+        """Applies the template. In the result, `encode` treats only the trusted control tokens as such."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
@@ -89,20 +94,28 @@ class Tokenizer:
         reserved = inspect.signature(render_jinja_template).parameters.keys() - {"documents"} | {"messages"}
         if taken := reserved & (variables or {}).keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}")
-        try:
+        variables = {**self.pretrained.special_tokens_map, **(variables or {})}
+
+        def render(conversation: Conversation, documents: Any) -> str:
             rendered, _ = render_jinja_template(
-                conversations=[[for_template(message, template) for message in messages]],
+                conversations=[conversation],
                 tools=tools,
                 chat_template=template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                **{**self.pretrained.special_tokens_map, **(variables or {})},
+                **{**variables, "documents": documents},
             )
+            return rendered[0]
+
+        control_tokens = ControlTokens(self.added_tokens, self._special_texts, template)
+        try:
+            conversation = [for_template(message, template) for message in messages]
+            return control_tokens.render(render, conversation, variables.get("documents"))
         except RequestError:
             raise
         except Exception as error:  # noqa: BLE001  (a template is a program, and odd messages can make it raise anything)
-            raise RequestError(f"the chat template refused the messages: {error}") from None
-        return rendered[0]
+            reason = control_tokens.unmask(str(error))
+            raise RequestError(f"the chat template refused the messages: {reason}") from None
 
 
 @contextmanager

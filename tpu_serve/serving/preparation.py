@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tpu_serve.engine.control_tokens import RenderedChat
 from tpu_serve.engine.generation import Generation
 from tpu_serve.engine.intake import Intake
 from tpu_serve.engine.request import Request
@@ -30,8 +31,7 @@ class Preparer:
         ):
             if isinstance(given := call.sampling.get(name), list | dict):
                 limits.check(f"the number of entries in {name}", len(given), limit)
-        defaults = {"max_tokens": call.default_max_tokens} | self._intake.defaults.model_dump(exclude_unset=True)
-        params = SamplingParams(**defaults | call.sampling | ({"max_tokens": 1} if call.score_only else {}))
+        params = self._with_defaults(call)
         if not call.sources:
             raise RequestError("there is no prompt")
         limits.check("n", params.n, limits.COMPLETIONS)
@@ -54,7 +54,7 @@ class Preparer:
 
     def tokenize(self, source: Source, add_special_tokens: bool | None) -> list[int]:
         data = self._intake.images.data_of(source.messages) if isinstance(source, Chat) else {}
-        _, tokens = self._encode(source, add_special_tokens, limits.TOKENIZED)
+        _, tokens = self._encode(source, add_special_tokens, must_fit=False)
         return self._intake.images.expand(tokens, data)[0] if data else tokens
 
     def detokenize(self, tokens: Sequence[int]) -> str:
@@ -62,23 +62,47 @@ class Preparer:
         self._intake.check_tokens("the request", tokens)
         return self._intake.require_tokenizer("text").decode(list(tokens))
 
-    def _encode(self, source: Source, add_special_tokens: bool | None, at_most: int) -> tuple[str | None, list[int]]:
+    def _with_defaults(self, call: Call) -> SamplingParams:
+        """Fills in the model's defaults, and applies the server's cap on max_tokens."""
+        defaults = {"max_tokens": call.default_max_tokens} | self._intake.defaults.model_dump(exclude_unset=True)
+        default_min_tokens = defaults.pop("min_tokens", 0)
+        params = SamplingParams(**defaults | call.sampling | ({"max_tokens": 1} if call.score_only else {}))
+        if cap := self._intake.max_tokens_cap:
+            limits.check("min_tokens", params.min_tokens, cap, "the server's max_new_tokens caps every request")
+            params.max_tokens = min(params.max_tokens or cap, cap)
+        if default_min_tokens and "min_tokens" not in call.sampling:
+            params.min_tokens = min(default_min_tokens, params.max_tokens or default_min_tokens)
+        return params
+
+    def _encode(
+        self, source: Source, add_special_tokens: bool | None, *, must_fit: bool
+    ) -> tuple[str | None, list[int]]:
+        """A prompt that is only counted, or that will be truncated, need not fit the model."""
         if isinstance(source, list):
+            if not must_fit:
+                limits.check("the number of tokens", len(source), limits.TOKENIZED)
             return None, source
         tokenizer = self._intake.require_tokenizer("text")
         if add_special_tokens is None:
             add_special_tokens = isinstance(source, str)
-        if isinstance(source, Chat):
-            _note_unread(source, tokenizer.template(self._config.chat_template, source.tools))
-            source = tokenizer.render_chat(
-                source.messages,
-                chat_template=self._config.chat_template,
-                add_generation_prompt=source.add_generation_prompt,
-                continue_final_message=source.continue_final_message,
-                tools=[tool.model_dump(exclude_none=True) for tool in source.tools] or None,
-                variables=self._config.default_chat_template_kwargs | source.chat_template_kwargs,
-            )
-        return source, tokenizer.encode(source, at_most, add_special_tokens=add_special_tokens) if source else []
+        prompt = source if isinstance(source, str) else self._render(source)
+        if not (text := prompt if isinstance(prompt, str) else prompt.text):
+            return text, []
+        at_most = self._intake.max_model_len if must_fit else limits.TOKENIZED
+        limit = "max_model_len" if must_fit else "the limit for tokenizing or truncating"
+        return text, tokenizer.encode(prompt, at_most, add_special_tokens=add_special_tokens, limit=limit)
+
+    def _render(self, chat: Chat) -> RenderedChat:
+        tokenizer = self._intake.require_tokenizer("chat")
+        _note_unread(chat, tokenizer.template(self._config.chat_template, chat.tools))
+        return tokenizer.render_chat(
+            chat.messages,
+            chat_template=self._config.chat_template,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
+            variables=self._config.default_chat_template_kwargs | chat.chat_template_kwargs,
+        )
 
     def _answers_to(self, source: Source, call: Call, params: SamplingParams, first_index: int) -> list[Answer]:
         chat, parser = source if isinstance(source, Chat) else None, self._config.tool_call_parser
@@ -109,7 +133,7 @@ class Preparer:
 
     def _prompt(self, source: Source, call: Call, params: SamplingParams) -> tuple[str | None, list[int]]:
         kept, context = call.truncate_prompt_tokens, self._intake.max_model_len
-        text, tokens = self._encode(source, call.add_special_tokens, context if kept is None else limits.TOKENIZED)
+        text, tokens = self._encode(source, call.add_special_tokens, must_fit=kept is None)
         if kept == -1:
             kept = max(context - (params.max_tokens or 1), 1)
         return (text, tokens) if kept is None or len(tokens) <= kept else (None, tokens[len(tokens) - kept :])
