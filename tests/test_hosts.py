@@ -5,21 +5,24 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
 import pytest
 import tiny
-from servers import PATIENCE, Server
+from servers import PATIENCE, Server, wait_for
 from test_images import data_url, noise, saved
 
 from tpu_serve import SamplingParams, StructuredOutputsParams
+from tpu_serve.errors import ConfigError
 from tpu_serve.runner import links
 
 SMALL = ["--max-model-len=512", "--max-num-seqs=4", "--max-num-batched-tokens=4"]
 GREEDY = dict(temperature=0, ignore_eos=True)
 PATTERN = "([a-f][0-9]){20}"
+VARIABLE, SECRET = "TPU_SERVE_GROUP_SECRET", "sixteen-bytes-ok"
 
 
 class Follower(Server):
@@ -118,6 +121,110 @@ def test_a_follower_that_is_restarted_while_the_group_gathers_takes_its_own_plac
         first, second, _ = (links.join("127.0.0.1", port, index, 3) for index in (1, 1, 2))
         gathered.result(PATIENCE)[1].send(links.encode(["welcome"]))
     assert (first.receive(), second.receive()) == (["refused", "two hosts have the process_id 1"], ["welcome"])
+
+
+def in_background(function, *arguments):
+    """On a daemon thread, so that a test which fails does not leave the run waiting for a host."""
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:  # noqa: BLE001
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+@pytest.fixture
+def waiting(monkeypatch, caplog):
+    """The port of a leader that has a secret and waits for one follower, and its future links."""
+    monkeypatch.setenv(VARIABLE, SECRET)
+    caplog.set_level("INFO", links.logger.name)
+    port = free_ports()
+    gathered = in_background(links.gather, "127.0.0.1", port, 2)
+    wait_for(lambda: "Waiting for 1 more host" in caplog.text)
+    return port, gathered
+
+
+def assert_a_follower_still_joins(port, gathered):
+    link = in_background(links.join, "127.0.0.1", port, 1, 2)
+    gathered.result(PATIENCE)[1].send(links.encode(["a prompt"]))
+    assert in_background(link.result(PATIENCE).receive).result(PATIENCE) == ["a prompt"]
+
+
+def heard_by(connection):
+    connection.settimeout(PATIENCE)
+    heard = b""
+    with suppress(ConnectionResetError):
+        while received := connection.recv(4096):
+            heard += received
+    return heard
+
+
+@pytest.mark.parametrize("secret", ["", SECRET[:-1]])
+@pytest.mark.parametrize("side", [(links.gather, 2), (links.join, 1, 2)], ids=["leader", "follower"])
+def test_off_loopback_each_host_needs_a_long_secret(monkeypatch, side, secret):
+    monkeypatch.setenv(VARIABLE, secret)
+    monkeypatch.setattr(links, "JOIN_SECONDS", 0)
+    with pytest.raises(ConfigError, match=VARIABLE) as caught:
+        side[0]("0.0.0.0", free_ports(), *side[1:])
+    assert SECRET[:-1] not in str(caught.value)
+
+
+@pytest.mark.parametrize(("secret", "count"), [("", 2), (SECRET.upper(), 2), (SECRET.upper(), 3)])
+def test_a_host_with_another_secret_is_turned_away_and_the_leader_goes_on(waiting, monkeypatch, caplog, secret, count):
+    with monkeypatch.context() as theirs:
+        theirs.setenv(VARIABLE, secret)
+        for _ in range(2):
+            with pytest.raises(ConfigError, match=f"host 0 does not have this host's {VARIABLE}"):
+                links.join("127.0.0.1", waiting[0], 1, count)
+    assert_a_follower_still_joins(*waiting)
+    assert caplog.text.count("turned away") == 1 and SECRET not in caplog.text.lower()
+
+
+def test_silence_and_garbage_neither_end_nor_block_the_leader(waiting):
+    """There are more strangers than the leader keeps open, and all stay connected while the follower joins."""
+    sayings = [b"", b"\0", b"GET / HTTP/1.1\r\n\r\n", b"tpu-serve host\n\1\0\0\0\3\0\0\0", b"\xff" * 5000]
+    with ExitStack() as stack:
+        strangers = []
+        for saying in sayings * 70:
+            strangers.append(stack.enter_context(socket.create_connection(("127.0.0.1", waiting[0]))))
+            strangers[-1].sendall(saying)
+        socket.create_connection(("127.0.0.1", waiting[0])).close()
+        assert_a_follower_still_joins(*waiting)
+        assert not any(b"a prompt" in heard_by(stranger) for stranger in strangers)
+
+
+def test_a_false_leader_gains_nothing_from_a_followers_answer(waiting):
+    """It repeats a real challenge, returns the follower's own proof, and then replays the answer to the real leader."""
+    address = ("127.0.0.1", waiting[0])
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(address) as first:
+        joined = in_background(links.join, *listener.getsockname(), 1, 2)
+        with listener.accept()[0] as follower:
+            first.settimeout(PATIENCE)
+            follower.sendall(first.recv(4096))
+            answer = follower.recv(4096)
+            follower.sendall(answer[-32:])
+            with pytest.raises(ConfigError, match=VARIABLE):
+                joined.result(PATIENCE)
+    assert SECRET.encode() not in answer
+    with socket.create_connection(address) as second:
+        second.sendall(answer)
+        assert heard_by(second).endswith(bytes(32))
+    assert_a_follower_still_joins(*waiting)
+
+
+def test_a_follower_calls_again_if_it_is_dropped_but_not_if_another_program_answers():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(PATIENCE)
+        joined = in_background(links.join, *listener.getsockname(), 1, 2)
+        listener.accept()[0].close()
+        with listener.accept()[0] as follower:
+            follower.sendall(b"220 This is a mail server. " * 4)
+            with pytest.raises(ConfigError, match="another program"):
+                joined.result(PATIENCE)
 
 
 @pytest.mark.slow

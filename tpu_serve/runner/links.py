@@ -2,22 +2,24 @@
 
 import ipaddress
 import logging
+import os
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from flax.serialization import msgpack_restore, msgpack_serialize
 
 from tpu_serve import ports
 from tpu_serve.errors import ConfigError, HostError
+from tpu_serve.runner.handshake import SECRET_VARIABLE, Reception, introduce
 
 logger = logging.getLogger(__name__)
 
 JOIN_SECONDS = 900  # the others may still be waiting for a node, or pulling an image
-GREETING, GREETING_SECONDS = b"tpu-serve host\n", 5
-RETRY_SECONDS = 0.2
+CONNECT_SECONDS, HANDSHAKE_SECONDS, RETRY_SECONDS = 5, 60, 0.2
+MIN_SECRET_BYTES = 16  # whoever overhears a handshake can try guesses at leisure
 
 
 def encode(message: list[Any]) -> bytes:
@@ -65,35 +67,36 @@ def listen(host: str, port: int) -> socket.socket:
 def gather(host: str, port: int, count: int) -> dict[int, Link]:
     """The leader's links, by process id."""
     links: dict[int, Link] = {}
-    deadline = time.monotonic() + JOIN_SECONDS
-    with listen(host, port) as listener:
-        listener.settimeout(1)
+    secret, deadline = _secret(host), time.monotonic() + JOIN_SECONDS
+    with listen(host, port) as listener, closing(Reception(listener, secret)) as reception:
         logger.info("Waiting for %d more host(s) on port %d.", count - 1, port)
         while missing := sorted(set(range(1, count)) - links.keys()):
             if time.monotonic() > deadline:
                 raise HostError(f"host(s) {', '.join(map(str, missing))} did not join within {JOIN_SECONDS} s")
-            if not (greeted := _greeted(listener)):
-                continue
-            link, index, their_count = greeted
-            if their_count != count:
-                fault = f"num_processes is {count} on host 0, but {their_count} on host {index}"
-                for each in (*links.values(), link):
-                    each.send(encode(["refused", fault]))
-                raise ConfigError(fault)
-            if index in links:  # it may have been restarted; if not, the earlier one is there to hear this
-                logger.warning("A second host has the process_id %d, and takes the place of the first.", index)
-                links[index].send(encode(["refused", f"two hosts have the process_id {index}"]))
-            links[index] = link
+            for connection, index, their_count in reception.poll(timeout=1):
+                link = Link(connection)
+                if their_count != count:
+                    fault = f"num_processes is {count} on host 0, but {their_count} on host {index}"
+                    for each in (*links.values(), link):
+                        each.send(encode(["refused", fault]))
+                    raise ConfigError(fault)
+                if index in links:  # it may have been restarted; if not, the earlier one is there to hear this
+                    logger.warning("A second host has the process_id %d, and takes the place of the first.", index)
+                    links[index].send(encode(["refused", f"two hosts have the process_id {index}"]))
+                links[index] = link
     return links
 
 
 def join(host: str, port: int, index: int, count: int) -> Link:
+    secret, deadline = _secret(host), time.monotonic() + JOIN_SECONDS
     logger.info("Joining host 0 at %s, port %d.", host, port)
-    deadline = time.monotonic() + JOIN_SECONDS
     while True:
         try:
-            connection = socket.create_connection((host, port), GREETING_SECONDS)
-            connection.sendall(GREETING + index.to_bytes(4, "little") + count.to_bytes(4, "little"))
+            with ExitStack() as on_failure:
+                connection = on_failure.enter_context(socket.create_connection((host, port), CONNECT_SECONDS))
+                connection.settimeout(HANDSHAKE_SECONDS)
+                introduce(connection, secret, index, count)
+                on_failure.pop_all()
             return Link(connection)
         except OSError as error:
             if time.monotonic() > deadline:
@@ -101,14 +104,12 @@ def join(host: str, port: int, index: int, count: int) -> Link:
             time.sleep(RETRY_SECONDS)
 
 
-def _greeted(listener: socket.socket) -> tuple[Link, int, int] | None:
-    """The next caller, with its process id and its number of processes. A probe or a scanner is passed over."""
-    with suppress(OSError):
-        connection, _ = listener.accept()
-        connection.settimeout(GREETING_SECONDS)
-        greeting = connection.recv(len(GREETING) + 8, socket.MSG_WAITALL)
-        index, count = (int.from_bytes(part, "little") for part in (greeting[-8:-4], greeting[-4:]))
-        if greeting[:-8] == GREETING and 0 < index < count:
-            return Link(connection), index, count
-        connection.close()
-    return None
+def _secret(host: str) -> bytes:
+    """It is a variable and not a setting, since settings appear in process lists, in plans and in errors."""
+    secret = os.fsencode(os.environ.get(SECRET_VARIABLE, ""))
+    cure = f"set {SECRET_VARIABLE} to the same value on every host, such as the output of `openssl rand -hex 32`"
+    if not secret and not ipaddress.ip_address(bind_address(host)).is_loopback:
+        raise ConfigError(f"hosts that meet at {host}, which is not a loopback address, need a shared secret; {cure}")
+    if 0 < len(secret) < MIN_SECRET_BYTES:
+        raise ConfigError(f"the group's secret must have at least {MIN_SECRET_BYTES} bytes; {cure}")
+    return secret
