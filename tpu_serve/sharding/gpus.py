@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +16,11 @@ import jax.numpy as jnp
 from tpu_serve.cards import CARDS, KIB, Card
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import ConfigError
+from tpu_serve.sharding.attached import DEVICE_FILES, has_nvidia_gpu
 
 logger = logging.getLogger(__name__)
 
-DRIVER, DEVICE_FILES = "libcuda.so.1", Path("/dev")
+DRIVER = "libcuda.so.1"
 FRACTION, OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 PREALLOCATE, ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"
 ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
@@ -72,7 +72,7 @@ def opening_gpus(config: EngineConfig, count: int) -> Iterator[None]:
         bridge.removeFilter(is_news)
         for name in ours:
             del os.environ[name]
-    if not platforms and jax.default_backend() == "cpu" and any(DEVICE_FILES.glob("nvidia[0-9]*")):
+    if not platforms and jax.default_backend() == "cpu" and has_nvidia_gpu(DEVICE_FILES):
         _say_once(_why_unused())
 
 
@@ -135,7 +135,7 @@ def _why_unused() -> str:
 
 @cache
 def _say_once(cause: str) -> None:
-    logger.warning("This machine has an NVIDIA GPU, but the model runs on the CPU, as %s.", cause)
+    logger.warning("This machine appears to have an NVIDIA GPU, but the model runs on the CPU, as %s.", cause)
 
 
 def _read_memory(ordinal: int) -> _Reading | None:

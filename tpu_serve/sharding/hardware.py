@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from tpu_serve.cards import Card
 from tpu_serve.chips import chip_of
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import ConfigError
+from tpu_serve.sharding.attached import has_tpu
 from tpu_serve.sharding.gpus import Limit, card_of, gpu_memory, opening_gpus
 from tpu_serve.sharding.mesh import AXIS
 
@@ -56,7 +56,7 @@ class Hardware:
 
 def keep_libtpu_offline() -> None:
     """With no TPU attached, an installed libtpu would still wait for a cloud metadata server."""
-    if not any(Path("/dev").glob("accel[0-9]*")) and not any(Path("/dev/vfio").glob("[0-9]*")):
+    if not has_tpu():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
 
