@@ -32,7 +32,7 @@ GENERATIONS = {
     "v5e": _Generation(FLAT, "v5litepod", "v5e", 1, 1),
     "v5p": _Generation(SOLID, "v5p", "v5p", 2, 1),
     "v6e": _Generation(FLAT, "v6e", "v6e", 1, 1),
-    "v7x": _Generation(SOLID, "tpu7x", "tpu7x", 2, 2),
+    "v7x": _Generation(("1x1x1", *SOLID), "tpu7x", "tpu7x", 2, 2),
 }
 
 
