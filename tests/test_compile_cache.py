@@ -4,11 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
+from pathlib import Path
 
 import jax
 import platformdirs
 import pytest
 
+import tpu_serve
 from tpu_serve.runner import compile_cache
 
 PROGRAM = """
@@ -66,6 +69,66 @@ def test_what_is_damaged_is_compiled_anew(qwen, tmp_path):
     *counts, log = start(qwen, tmp_path, built_kernels=False)
     assert counts[::2] == [wanted, tokens]
     assert "Compiling the CPU kernels" in log and "Error reading persistent compilation cache" in log
+    assert start(qwen, tmp_path, built_kernels=False)[:3] == (wanted, wanted, tokens)
+
+
+SMALL_PROGRAMS = """
+import jax, logging, numpy
+from tpu_serve.runner.compile_cache import keep_programs
+
+logging.basicConfig()
+keep_programs()
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name.rpartition("/")[2]))
+results = [int(jax.jit(lambda x: x * factor)(numpy.int32(7))) for factor in range(2, 7)]
+print(events.count("cache_hits"), *results)
+"""
+
+
+@pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"])
+def test_an_unreadable_entry_is_replaced_by_the_start_that_meets_it(tmp_path, variable):
+    """The second folder is unbounded, as the chart's is, so JAX keeps no dates in it."""
+
+    def hits_and_log():
+        variables = {name: value for name, value in os.environ.items() if "_CACHE_" not in name} | {variable: tmp_path}
+        done = subprocess.run([sys.executable, "-c", SMALL_PROGRAMS], env=variables, text=True, capture_output=True)
+        assert done.stdout.split()[1:] == ["14", "21", "28", "35", "42"], done.stderr
+        return int(done.stdout.split()[0]), done.stderr
+
+    assert hits_and_log() == (0, "")
+    damages = [lambda _: b"", lambda data: data[:-9], lambda data: data[:99] + bytes(50) + data[149:]]
+    damages.append(lambda _: zlib.compress(b"well compressed, but no program"))
+    for entry, damage in zip(sorted(tmp_path.rglob("*-cache"))[1:], damages, strict=True):
+        entry.write_bytes(damage(entry.read_bytes()))
+    hits, log = hits_and_log()
+    assert (hits, log.count("compiled anew")) == (1, 4)
+    assert hits_and_log() == (5, "")
+
+
+LOWER_A_STEP = """
+import hashlib, pathlib, sys, tpu_serve
+sys.path.append(sys.argv[1])
+from full_size import FP8, QWEN3_30B, absent, plan_for
+from tpu_serve.runner.compile_cache import keep_programs
+from tpu_serve.runner.step import trace_step
+
+here = pathlib.Path(__file__).parent
+assert pathlib.Path(tpu_serve.__file__).parents[1] == here
+plan = plan_for(here, QWEN3_30B, FP8, absent("v7x:1x1x1"), dict(tensor_parallel_size=2))
+keep_programs()
+text = trace_step(plan, plan.stages[0], plan.limits.buckets[0]).lower(lowering_platforms=("tpu",)).as_text()
+print(text.count("tpu_custom_call"), hashlib.sha256(text.encode()).hexdigest())
+"""
+
+
+def test_a_tpu_program_does_not_depend_on_where_the_package_is_installed(tmp_path):
+    def lowered_in(place):
+        shutil.copytree(Path(tpu_serve.__file__).parent, place / "tpu_serve")
+        (place / "main.py").write_text(LOWER_A_STEP)
+        return subprocess.check_output([sys.executable, place / "main.py", Path(__file__).parent], text=True).split()
+
+    kernels, digest = lowered_in(tmp_path / "checkout")
+    assert int(kernels) > 0 and lowered_in(tmp_path / "tpu_serve" / "site-packages") == [kernels, digest]
 
 
 @pytest.fixture
