@@ -5,6 +5,9 @@ import json
 import os
 import re
 import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -21,14 +24,67 @@ def helm(*words, values):
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
 
 
-def render(values):
-    """The manifests, by kind."""
-    done = helm("template", "tide", values=values)
+def render(values, *flags):
+    """The manifests by kind. A Secret or a ConfigMap that is not named after the release is under its own name."""
+
+    def key(manifest):
+        name = manifest["metadata"]["name"]
+        return name if manifest["kind"] in ("Secret", "ConfigMap") and name != "tide" else manifest["kind"]
+
+    done = helm("template", "tide", *flags, values=values)
     assert done.returncode == 0, done.stderr
     manifests = list(filter(None, yaml.safe_load_all(done.stdout)))
-    by_kind = {manifest["kind"]: manifest for manifest in manifests}
-    assert len(by_kind) == len(manifests)
-    return by_kind
+    by_key = {key(manifest): manifest for manifest in manifests}
+    assert len(by_key) == len(manifests)
+    return by_key
+
+
+def secrets_of(manifests):
+    return {each["metadata"]["name"]: each["data"] for each in manifests.values() if each["kind"] == "Secret"}
+
+
+@contextmanager
+def cluster_with(manifests, folder):
+    """Helm's flags for an API server on loopback that holds the Secrets among the manifests."""
+    versions = {each["apiVersion"] for each in manifests.values()}
+    groups = [(version, *version.split("/")) for version in versions - {"v1"}]
+    groups = [dict(name=name, versions=[dict(groupVersion=both, version=version)]) for both, name, version in groups]
+    pages = {
+        "/version": dict(major="1", minor="34", gitVersion="v1.34.1"),
+        "/api": dict(kind="APIVersions", versions=["v1"]),
+        "/apis": dict(kind="APIGroupList", groups=groups),
+    }
+    for each in manifests.values():
+        version, kind = each["apiVersion"], each["kind"]
+        path = "/api/v1" if version == "v1" else f"/apis/{version}"
+        listed = pages.setdefault(path, dict(kind="APIResourceList", groupVersion=version, resources=[]))
+        listed["resources"].append(dict(name=f"{kind.lower()}s", kind=kind, namespaced=True, verbs=["get"]))
+        if kind == "Secret":
+            pages[f"/api/v1/namespaces/default/secrets/{each['metadata']['name']}"] = each
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            page = pages.get(self.path.partition("?")[0])
+            self.send_response(200 if page else 404)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(page or {}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        config = {
+            "clusters": [dict(name="ours", cluster=dict(server=f"http://127.0.0.1:{server.server_port}"))],
+            "contexts": [dict(name="ours", context=dict(cluster="ours", namespace="default"))],
+            "current-context": "ours",
+        }
+        (folder / "kubeconfig").write_text(json.dumps(config))
+        yield [
+            f"--kubeconfig={folder / 'kubeconfig'}",
+            "--dry-run=server",
+            "--is-upgrade",
+            "--disable-openapi-validation",
+        ]
+        server.shutdown()
 
 
 def pods_of(manifests):

@@ -62,3 +62,38 @@ inference.networking.k8s.io/v1 InferencePool:
       properties:
         name: {type: string, minLength: 1, maxLength: 253}
         port: *port
+
+# GoogleCloudPlatform/gke-gateway-api, config/crd/networking.gke.io_gcpbackendpolicies.yaml at 0e9156b
+networking.gke.io/v1 GCPBackendPolicy:
+  required: [targetRef]
+  properties:
+    targetRef: &target
+      required: [group, kind, name]
+      properties:
+        group: {type: string, maxLength: 253}
+        kind: {type: string, minLength: 1, maxLength: 63}
+        name: {type: string, minLength: 1, maxLength: 253}
+    default:
+      properties:
+        timeoutSec: {type: integer, minimum: 1, maximum: 2147483647}
+        connectionDraining:
+          properties:
+            drainingTimeoutSec: {type: integer, minimum: 0, maximum: 3600}
+
+# The same repository, config/crd/networking.gke.io_healthcheckpolicies.yaml at 16e4950
+networking.gke.io/v1 HealthCheckPolicy:
+  required: [targetRef]
+  properties:
+    targetRef: *target
+    default:
+      properties:
+        config:
+          minProperties: 2
+          maxProperties: 2
+          properties:
+            type: {enum: [TCP, HTTP, HTTPS, HTTP2, GRPC]}
+            httpHealthCheck:
+              properties:
+                portSpecification: {enum: [USE_FIXED_PORT, USE_NAMED_PORT, USE_SERVING_PORT]}
+                port: {type: integer, minimum: 1, maximum: 65535}
+                requestPath: {type: string, maxLength: 2048}

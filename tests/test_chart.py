@@ -13,7 +13,7 @@ import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
-from charts import CHART, EXAMPLES, Pod, command_of, helm, pods_of, render
+from charts import CHART, EXAMPLES, Pod, cluster_with, command_of, helm, pods_of, render, secrets_of
 from full_size import DEPLOYMENTS, write_config
 from prometheus_client.parser import text_string_to_metric_families
 from servers import PATIENCE, wait_for
@@ -40,6 +40,7 @@ MOST = dict(
     compileCache=dict(claimName="programs"),
     hubToken=dict(secretName="hub"),
     apiKey=dict(secretName="keys"),
+    groupSecret=dict(secretName="hosts"),
     serviceAccount=dict(name="ours"),
     service=dict(type="LoadBalancer", annotations={"networking.gke.io/load-balancer-type": "Internal"}),
     resources=dict(requests=dict(memory="100Gi")),
@@ -49,6 +50,8 @@ MOST = dict(
     inferencePool=dict(enabled=True, protocol="grpc", endpointPicker=dict(name="picker")),
     **{name: dict(enabled=True) for name in ("monitoring", "autoscaling", "dashboard")},
 )
+GROUP = LEAST | dict(tpu=dict(type="v6e", topology="4x4"))
+POOL = dict(enabled=True, endpointPicker=dict(name="picker"))
 CUSTOM = yaml.safe_load(Path(__file__).with_name("custom_resources.yaml").read_text())
 
 
@@ -96,6 +99,7 @@ def test_validation_notices_an_unknown_field(kind):
         (("v6e", "2x4", 4), "tpu-v6e-slice", 2, 4, 8),
         (("v6e", "4x8"), "tpu-v6e-slice", 8, 4, 32),
         (("v5p", "2x2x2"), "tpu-v5p-slice", 2, 4, 8),
+        (("v7x", "1x1x1"), "tpu7x", 1, 1, 2),
         (("v7x", "2x2x1"), "tpu7x", 1, 4, 8),
         (("v7x", "2x2x2"), "tpu7x", 2, 4, 16),
     ],
@@ -145,7 +149,7 @@ def test_each_example_is_one_of_the_five_deployments_and_fits(tmp_path, example,
         (dict(model=""), "model is needed"),
         (dict(tpu=dict(topology="2x2")), "tpu.type is needed"),
         (dict(tpu=dict(type="v4", topology="2x2")), "v7x"),
-        (dict(tpu=dict(type="v7x", topology="2x2")), "but v7x comes in 2x2x1, 2x2x2"),
+        (dict(tpu=dict(type="v7x", topology="2x2")), "but v7x comes in 1x1x1, 2x2x1, 2x2x2"),
         (dict(tpu=dict(type="v6e", topology="4x4", chipsPerHost=8)), "the hosts of v6e 4x4 have 4 chips"),
         (dict(parallel=dict(stages=3)), "3 stages cannot share the 4 devices"),
         (dict(parallel=dict(stages=2, partition=[1, 2, 3])), "parallel.partition has 3"),
@@ -156,6 +160,8 @@ def test_each_example_is_one_of_the_five_deployments_and_fits(tmp_path, example,
         (dict(weights=dict(bucket="b")), "go together"),
         (dict(weights=dict(source="bucket", bucket="gs://b")), "name alone"),
         (dict(weights=dict(source="volume")), "needs weights.claimName"),
+        (dict(weights=dict(fileCacheGiB=8)), "no use without a bucket"),
+        (dict(weights=dict(mountOptions="file-cache:max-size-mb:-1")), "use the value weights.fileCacheGiB"),
         (dict(service=dict(type="LoadBalancer"), apiKey=dict(enabled=False)), "needs apiKey.enabled"),
         (dict(ports=dict(grpc=29501)), "join the hosts"),
         (dict(autoscaling=dict(enabled=True)), "needs monitoring.enabled"),
@@ -193,6 +199,75 @@ def test_nothing_is_open_by_default():
     assert pod["securityContext"]["runAsNonRoot"] and pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
 
 
+@pytest.mark.parametrize(
+    ("chip", "version", "accepted"),
+    [
+        ("v7x", "v1.33.5-gke.1080000", False),
+        ("v7x", "v1.34.0-gke.2011000", False),
+        ("v7x", "v1.34.0-gke.2201000", True),
+        ("v7x", "v1.35.1-gke.1000", True),
+        ("v5p", "v1.30.0-gke.1000", True),
+    ],
+)
+def test_v7x_needs_a_recent_cluster(chip, version, accepted):
+    values = LEAST | dict(tpu=dict(type=chip, topology="2x2x1"))
+    done = helm("template", "tide", f"--kube-version={version}", values=values)
+    assert (done.returncode == 0, "v7x needs GKE 1.34" in done.stderr) == (accepted, not accepted)
+
+
+def test_the_hosts_of_a_group_share_a_secret_of_their_own():
+    def sources(manifests):
+        variables = [variable for pod in pods_of(manifests) for variable in pod["spec"]["containers"][0]["env"]]
+        return [each["valueFrom"]["secretKeyRef"] for each in variables if each["name"] == "TPU_SERVE_GROUP_SECRET"]
+
+    made = render(GROUP | dict(apiKey=dict(enabled=False)))
+    assert sources(made) == [dict(name="tide-g", key="group-secret")] * 4 and list(secrets_of(made)) == ["tide-g"]
+    given_ones = render(MOST)
+    assert sources(given_ones) == [dict(name="hosts", key="group-secret")] * 4 and not secrets_of(given_ones)
+    alone = render(LEAST)
+    assert not sources(alone) and list(secrets_of(alone)) == ["tide"]
+
+
+def test_secrets_are_random_and_survive_an_upgrade(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECACHEDIR", str(tmp_path))
+    installed = render(GROUP)
+    values = [
+        value for each in (installed, render(GROUP)) for data in secrets_of(each).values() for value in data.values()
+    ]
+    assert len(set(values)) == 4
+    with cluster_with(installed, tmp_path) as flags:
+        assert secrets_of(render(GROUP | dict(replicas=2), *flags)) == secrets_of(installed)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_gke_gateway_gets_its_policies_and_its_probes_get_through(protocol):
+    manifests = render(LEAST | dict(inferencePool=POOL | dict(protocol=protocol), ports=dict(http=8123)))
+    pool = dict(group="inference.networking.k8s.io", kind="InferencePool", name="tide")
+    health, backend = (manifests[kind]["spec"] for kind in ("HealthCheckPolicy", "GCPBackendPolicy"))
+    assert health["targetRef"] == backend["targetRef"] == pool
+    probe = health["default"]["config"]["httpHealthCheck"]
+    assert (probe["port"], probe["requestPath"]) == (8123, "/health")
+    assert backend["default"] == dict(timeoutSec=3600, connectionDraining=dict(drainingTimeoutSec=100))
+    probers = [dict(ipBlock=dict(cidr=cidr)) for cidr in ("35.191.0.0/16", "130.211.0.0/22")]
+    assert {"from": probers, "ports": [dict(port=8123)]} in manifests["NetworkPolicy"]["spec"]["ingress"]
+
+
+def test_another_gateway_gets_nothing_of_gkes():
+    manifests = render(LEAST | dict(inferencePool=POOL | dict(gateway="other")))
+    assert manifests.keys() - render(LEAST).keys() == {"InferencePool"}
+    assert manifests["NetworkPolicy"] == render(LEAST)["NetworkPolicy"]
+
+
+@pytest.mark.parametrize(("given_size", "megabytes"), [({}, 4 * 80 * 1024), (dict(fileCacheGiB=1000), 1024000)])
+def test_a_bucket_is_downloaded_in_parallel_into_a_bounded_cache(given_size, megabytes):
+    for pod in pods_of(render(GROUP | dict(weights=dict(source="bucket", bucket="b", **given_size)))):
+        volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+        options = set(volumes["weights"]["csi"]["volumeAttributes"]["mountOptions"].split(","))
+        wanted = ("enable-parallel-downloads:true", "cache-file-for-range-read:true", f"max-size-mb:{megabytes}")
+        assert {"implicit-dirs", *(f"file-cache:{option}" for option in wanted)} <= options
+        assert volumes["gke-gcsfuse-cache"]["emptyDir"] == dict(medium="Memory")
+
+
 def test_text_stays_text():
     model, template = 'a: "b" #$(TPU_SERVE_API_KEY)', "--chat-template={{ $$ }}\n---\n$(HOME)"
     arguments = parse(command_of(pods_of(render(LEAST | dict(model=model, args=[template])))[0])[1:])
@@ -214,9 +289,10 @@ def test_the_manifests_run_the_real_server_from_start_to_drain(long_qwen, tmp_pa
     values |= dict(
         weights=dict(source="volume", claimName="models"), args=["--dtype=float32", "--max-num-batched-tokens=2"]
     )
+    values |= dict(inferencePool=POOL | dict(protocol="grpc"))
     manifests = render(values | {name: dict(enabled=True) for name in ("monitoring", "autoscaling", "dashboard")})
     shutil.copytree(long_qwen.folder, tmp_path / "models" / "tiny")
-    templates, secrets = pods_of(manifests), {manifests["Secret"]["metadata"]["name"]: manifests["Secret"]["data"]}
+    templates, secrets = pods_of(manifests), secrets_of(manifests)
 
     def started(index):
         webhook = dict(LWS_LEADER_ADDRESS="127.0.0.1", LWS_GROUP_SIZE=str(len(templates)), LWS_WORKER_INDEX=str(index))
@@ -246,6 +322,13 @@ def test_the_manifests_run_the_real_server_from_start_to_drain(long_qwen, tmp_pa
         labelled = {sample.name for family in families for sample in family.samples if "model_name" in sample.labels}
         assert len(shown) > 9 and shown <= labelled
 
+        probe = manifests["HealthCheckPolicy"]["spec"]["default"]["config"]["httpHealthCheck"]
+        assert httpx.get(f"http://127.0.0.1:{probe['port']}{probe['requestPath']}", trust_env=False).status_code == 200
+        plugins = yaml.safe_load(manifests["tide-picker"]["data"]["config.yaml"])["plugins"]
+        (source,) = [plugin["parameters"] for plugin in plugins if plugin["type"] == "metrics-data-source"]
+        scraped = httpx.get(f"http://127.0.0.1:{source['port']}{source['path']}", trust_env=False).text
+        assert "vllm:num_requests_waiting{" in scraped and "vllm:cache_config_info{" in scraped
+
         held = client.generate_stream(
             [1], max_tokens=8000, **GREEDY
         )  # it keeps the server draining, until it is closed
@@ -257,7 +340,8 @@ def test_the_manifests_run_the_real_server_from_start_to_drain(long_qwen, tmp_pa
         assert tokens_of([first, *stream]) == long_qwen.greedy([1, 2], 30)
         held.close()
         assert statuses(pods) == [0] * len(pods)
-        assert not any("Traceback" in pod.log or key in pod.log for pod in pods)
+        unwanted = ["Traceback", key, leader.environment.get("TPU_SERVE_GROUP_SECRET", key)]
+        assert not any(word in pod.log for word in unwanted for pod in pods)
 
     for template in templates:
         pre_stop = template["spec"]["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]

@@ -9,5 +9,3 @@ networkPolicy:
   clients:
     - podSelector: {}
     - ipBlock: {cidr: 10.129.0.0/23} # the proxy-only subnet of your gateway
-    - ipBlock: {cidr: 35.191.0.0/16} # Google's health checks
-    - ipBlock: {cidr: 130.211.0.0/22}

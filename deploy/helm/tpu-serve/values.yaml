@@ -26,7 +26,14 @@ weights:
   source: hub # hub, volume or bucket
   claimName: "" # the volume. With the hub it keeps the download, which otherwise goes to the node's disk
   bucket: ""
-  mountOptions: implicit-dirs # of gcsfuse
+  # Of gcsfuse. They fetch whole files in parallel into a cache in memory, from which the loader reads.
+  mountOptions: "implicit-dirs,\
+    file-cache:enable-parallel-downloads:true,\
+    file-cache:parallel-downloads-per-file:100,\
+    file-cache:max-parallel-downloads:-1,\
+    file-cache:download-chunk-size-mb:10,\
+    file-cache:cache-file-for-range-read:true"
+  fileCacheGiB: 0 # the size of that cache. 0 is a little under half of the host's memory
 
 # Compiled programs, shared by all pods. With neither, each new pod compiles for itself.
 compileCache:
@@ -41,6 +48,10 @@ apiKey:
   enabled: true
   secretName: "" # unset, the chart makes a secret with a random key, and keeps it across upgrades
   key: api-key
+
+groupSecret: # with which the hosts of a replica prove themselves to each other. A replica of one host needs none
+  secretName: "" # unset, the chart makes a secret with a random value, and keeps it across upgrades
+  key: group-secret
 
 ports:
   http: 8000
@@ -80,7 +91,9 @@ autoscaling: # needs monitoring, and the Custom Metrics Stackdriver Adapter
 
 inferencePool: # for an inference gateway, whose endpoint picker is installed apart
   enabled: false
-  protocol: http # or grpc
+  protocol: http # or grpc, for which the chart also makes the endpoint picker's configuration
+  gateway: gke # gets a HealthCheckPolicy and a GCPBackendPolicy. For Istio or another gateway, use other
+  timeoutSeconds: 3600 # a GKE gateway ends a call that lasts longer, even while it streams
   endpointPicker:
     name: ""
     port: 9002

@@ -71,8 +71,13 @@ spec:
   volumes:
     {{- $owner := printf "uid=%d,gid=%d" (int $values.podSecurityContext.runAsUser) (int $values.podSecurityContext.runAsGroup) }}
     - name: weights
-      {{- $options := list $values.weights.mountOptions $owner | compact | join "," }}
+      {{- $fileCache := printf "file-cache:max-size-mb:%d" (mul 1024 ($values.weights.fileCacheGiB | default $slice.fileCacheGiB)) }}
+      {{- $options := list $values.weights.mountOptions $fileCache $owner | compact | join "," }}
       {{- include "tpu-serve.volume" (merge (dict "readOnly" (ne $values.weights.source "hub") "options" $options) $values.weights) | nindent 6 }}
+    {{- if $values.weights.bucket }}
+    - name: gke-gcsfuse-cache # GKE's sidecar keeps its file cache in the volume of this name
+      emptyDir: {medium: Memory}
+    {{- end }}
     - name: compile-cache
       {{- include "tpu-serve.volume" (merge (dict "readOnly" false "options" (print "implicit-dirs," $owner)) $values.compileCache) | nindent 6 }}
     - name: scratch
@@ -117,6 +122,11 @@ spec:
 - name: TPU_SERVE_API_KEY
   valueFrom:
     secretKeyRef: {name: {{ $values.apiKey.secretName | default (include "tpu-serve.name" .root) | quote }}, key: {{ quote $values.apiKey.key }}}
+{{- end }}
+{{- if gt (int (include "tpu-serve.slice" .root | fromYaml).hosts) 1 }}
+- name: TPU_SERVE_GROUP_SECRET
+  valueFrom:
+    secretKeyRef: {name: {{ $values.groupSecret.secretName | default (include "tpu-serve.groupName" .root) | quote }}, key: {{ quote $values.groupSecret.key }}}
 {{- end }}
 {{- with $values.env }}
 {{ toYaml . }}

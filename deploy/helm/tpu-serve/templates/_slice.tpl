@@ -2,6 +2,10 @@
 {{- define "tpu-serve.slice" -}}
 {{- $tpu := .Values.tpu -}}
 {{- $chip := get (.Files.Get "files/chips.yaml" | fromYaml) (required "tpu.type is needed: v5e, v5p, v6e or v7x" $tpu.type) -}}
+{{- $version := .Capabilities.KubeVersion.Version -}}
+{{- if and $chip.minVersion (not (semverCompare (print ">=" $chip.minVersion) $version)) -}}
+{{- fail (printf "%s needs GKE %s or later, but the cluster has %s; away from a cluster, give helm --kube-version" $tpu.type $chip.minVersion $version) -}}
+{{- end -}}
 {{- $name := printf "%s %s" $tpu.type $tpu.topology -}}
 {{- $choices := get $chip.topologies $tpu.topology -}}
 {{- if not $choices -}}
@@ -29,5 +33,5 @@
 {{- if or (gt $used $devices) (and (gt $hosts 1) (lt $used $devices)) -}}
 {{- fail (printf "parallel asks for %d devices, but %s has %d%s" $used $name $devices (ternary ", and several hosts must use all of theirs" "" (gt $hosts 1))) -}}
 {{- end -}}
-{{- dict "accelerator" $chip.accelerator "chipsPerHost" $perHost "hosts" $hosts "stages" $stages "tensor" $tensor | toYaml -}}
+{{- dict "accelerator" $chip.accelerator "chipsPerHost" $perHost "hosts" $hosts "stages" $stages "tensor" $tensor "fileCacheGiB" (mul $chip.fileCacheGiB $perHost) | toYaml -}}
 {{- end }}

@@ -20,6 +20,10 @@
 {{- fail "weights.source=volume needs weights.claimName" -}}
 {{- else if and .weights.bucket .weights.claimName -}}
 {{- fail "weights.claimName has no use with a bucket" -}}
+{{- else if and .weights.fileCacheGiB (not .weights.bucket) -}}
+{{- fail "weights.fileCacheGiB has no use without a bucket" -}}
+{{- else if regexMatch "file-cache[:-]max-size-mb" .weights.mountOptions -}}
+{{- fail "weights.mountOptions has the file cache's size, which the chart sets; use the value weights.fileCacheGiB" -}}
 {{- else if contains "/" (print .weights.bucket .compileCache.bucket) -}}
 {{- fail "a bucket is given by its name alone, without gs:// or a folder; the weights' folder is the value model" -}}
 {{- else if and .compileCache.bucket .compileCache.claimName -}}

@@ -6,14 +6,22 @@ metadata:
   annotations: {{- toYaml .Values.serviceAccount.annotations | nindent 4 }}
 automountServiceAccountToken: false
 {{- end }}
-{{- with .Values.apiKey }}
-{{- if and .enabled (not .secretName) }}
-{{- $earlier := lookup "v1" "Secret" $.Release.Namespace (include "tpu-serve.name" $) }}
+{{- /* The secrets are separate, so that the right to read the API key is no right to join a group. */}}
+{{- $secrets := dict }}
+{{- if and .Values.apiKey.enabled (not .Values.apiKey.secretName) }}
+{{- $_ := set $secrets (include "tpu-serve.name" .) .Values.apiKey.key }}
+{{- end }}
+{{- if and (gt (int (include "tpu-serve.slice" . | fromYaml).hosts) 1) (not .Values.groupSecret.secretName) }}
+{{- $_ := set $secrets (include "tpu-serve.groupName" .) .Values.groupSecret.key }}
+{{- end }}
+{{- range $name, $key := $secrets }}
+{{- $earlier := lookup "v1" "Secret" $.Release.Namespace $name }}
 ---
 apiVersion: v1
 kind: Secret
-metadata: {{- include "tpu-serve.metadata" $ | nindent 2 }}
+metadata:
+  name: {{ quote $name }}
+  labels: {{- include "tpu-serve.labels" $ | nindent 4 }}
 data:
-  {{ quote .key }}: {{ dig "data" .key (randAlphaNum 40 | b64enc) $earlier | quote }}
-{{- end }}
+  {{ quote $key }}: {{ dig "data" $key (randAlphaNum 40 | b64enc) $earlier | quote }}
 {{- end }}
