@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from tpu_serve.checkpoint.reading import Task, jobs
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.sharding.mesh import allocate_zeros, bytes_per_device, put_rows, shardings_of
 
@@ -79,14 +80,14 @@ def _read(stack: Stack, mesh: Mesh, threads: Executor, report: Callable[[int], A
     shares = [jax.tree.map(_host_buffer, abstract) for _ in ours]
 
     def start(layer: int) -> list[Any]:
-        futures: list[Any] = []
+        tasks: list[Task] = []  # of all the devices, so that what several of them need is read once
 
-        def submit(device: int, source: Any, buffers: Any) -> None:
-            futures.extend(map(threads.submit, source.tasks(device, buffers, layer)))
+        def gather(device: int, source: Any, buffers: Any) -> None:
+            tasks.extend(source.tasks(device, buffers, layer))
 
         for index, share in zip(ours.values(), shares, strict=True):
-            jax.tree.map(partial(submit, index), stack.layers[layer], share)
-        return futures
+            jax.tree.map(partial(gather, index), stack.layers[layer], share)
+        return list(map(threads.submit, jobs(tasks)))
 
     running = start(0)
     for layer in range(1, len(stack.layers) + 1):

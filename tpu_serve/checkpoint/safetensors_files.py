@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +14,35 @@ from safetensors import SafetensorError, safe_open
 
 from tpu_serve.checkpoint.faults import refuse_if
 from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.reading import Extent, read
 from tpu_serve.checkpoint.tensors import Contents, Tensor
-from tpu_serve.errors import CheckpointError
 
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 DTYPES |= {"I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64", "F64": "float64", "BOOL": "bool"}
 
 
 @dataclass(frozen=True)
+class WeightFile:
+    path: Path
+
+    @cached_property
+    def data_start(self) -> int:
+        """It is read when first needed, since a file on the hub is not here until then."""
+        return 8 + int.from_bytes(read(Extent(self.path, 0, 8)).tobytes(), "little")
+
+
+@dataclass(frozen=True)
 class FileTensor(Tensor):
-    file: Path
+    file: WeightFile
     offset: int  # after the header
 
+    def extents(self, start: int, stop: int) -> tuple[Extent]:
+        first, size = self.file.data_start + self.offset, np.dtype(self.dtype).itemsize
+        return (Extent(self.file.path, first + start * size, first + stop * size),)
+
     def flat(self, start: int, stop: int) -> Shaped[np.ndarray, " elements"]:
-        """Mapped, since safetensors' own numpy reader has no FP8. The memory goes back when the view is dropped."""
-        try:
-            with self.file.open("rb", buffering=0) as stream:
-                first = (
-                    8 + int.from_bytes(stream.read(8), "little") + self.offset + start * np.dtype(self.dtype).itemsize
-                )
-                return np.asarray(np.memmap(stream, self.dtype, "r", first, stop - start))
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"cannot read {self.name} from {self.file}: {error}") from None
+        """As bytes, since safetensors' own numpy reader has no FP8."""
+        return read(*self.extents(start, stop)).view(self.dtype)
 
 
 def read_safetensors(folder: Folder) -> Contents:
@@ -48,11 +55,12 @@ def read_safetensors(folder: Folder) -> Contents:
             contents.faults.append(f"{file} {header}")
             contents.lost |= listed
             continue
+        source = WeightFile(folder.path / file)
         for name, entry in header.items():
             if name in found:
-                contents.faults.append(f"{name} is in both {found[name].file.name} and {file}")
+                contents.faults.append(f"{name} is in both {found[name].file.path.name} and {file}")
             dtype, offset = DTYPES.get(entry["dtype"], entry["dtype"]), entry["data_offsets"][0]
-            found[name] = FileTensor(name, dtype, tuple(entry["shape"]), folder.path / file, offset)
+            found[name] = FileTensor(name, dtype, tuple(entry["shape"]), source, offset)
     if contents.faults and not any(files.values()):  # without an index, every lost tensor would seem a fault of its own
         refuse_if(contents.faults)
     contents.tensors.update(found)

@@ -1,6 +1,6 @@
 """A source is a weight that has been found but not read. It knows its form on the devices, and fills one's share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpu_serve.checkpoint import numbers
+from tpu_serve.checkpoint.reading import Extent, Task
 from tpu_serve.checkpoint.schemes import Storage
 from tpu_serve.checkpoint.stored import StoredMatrix
 from tpu_serve.checkpoint.tensors import FLOATS, Tensor
@@ -17,8 +18,6 @@ from tpu_serve.errors import CheckpointError
 from tpu_serve.sharding.mesh import sharded
 from tpu_serve.sharding.specs import CacheScalesSpec, MatrixSpec, VectorSpec
 from tpu_serve.weight import FP8, NIBBLES, Weight
-
-Task = Callable[[], None]
 
 VALUES_IN_A_TASK = 2**22
 VALUES_AT_ONCE = 2**18  # keeps the temporaries of a conversion in the cache
@@ -79,15 +78,22 @@ class MatrixSource:
                 span = part.share.span(device) if columns else range(0)
                 for done in range(0, len(span), step):
                     target = _Target(*(None if array is None else array[offset + done :] for array in whole))  # type: ignore[arg-type]
-                    yield partial(self._fill, target, pieces[expert], span[done : done + step], columns, not done)
+                    yield self._task(target, pieces[expert], span[done : done + step], columns, verify=not done)
                 offset += part.share.width
 
-    def _fill(self, target: _Target, piece: Piece, span: range, columns: range, verify: bool) -> None:
-        matrix, dtype = piece.matrix, self.storage.scheme.dtype
+    def _task(self, target: _Target, piece: Piece, span: range, columns: range, verify: bool) -> Task:
         rows = range(piece.first_row + span.start, piece.first_row + span.stop)
+        extents = piece.matrix.extents(piece.expert, rows, None if self._quantizes(piece) else columns, verify)
+        return Task(partial(self._fill, target, piece, rows, columns, verify), extents)
+
+    def _quantizes(self, piece: Piece) -> bool:
+        return not piece.matrix.scales and self.storage.scheme.dtype not in FLOATS
+
+    def _fill(self, target: _Target, piece: Piece, rows: range, columns: range, verify: bool) -> None:
+        matrix, dtype = piece.matrix, self.storage.scheme.dtype
         if verify:
             matrix.verify(piece.expert)
-        if matrix.scales or dtype in FLOATS:
+        if not self._quantizes(piece):
             values, scales = matrix.values.read(piece.expert, rows, columns), self._scales(target, piece, rows, columns)
         else:
             values, scales = read_quantized(matrix, piece.expert, rows, dtype if dtype == "int8" else FP8)
@@ -125,6 +131,10 @@ def read_quantized(matrix: StoredMatrix, expert: int, rows: range, dtype: str) -
     return values, scales
 
 
+def _extents(tensors: Iterable[Tensor | None]) -> tuple[Extent, ...]:
+    return tuple(extent for tensor in tensors if tensor for extent in tensor.extents(0, tensor.size))
+
+
 @dataclass(frozen=True)
 class VectorSource:
     spec: VectorSpec
@@ -135,7 +145,7 @@ class VectorSource:
         return sharded(mesh, (layers, width), np.float32, 1 if self.spec.parts[0].share.spans else None)
 
     def tasks(self, device: int, out: np.ndarray, layer: int) -> Iterator[Task]:
-        yield partial(self._fill, out[layer], device)
+        yield Task(partial(self._fill, out[layer], device), _extents(self.tensors))
 
     def _fill(self, out: np.ndarray, device: int) -> None:
         for part, tensor in zip(self.spec.parts, self.tensors, strict=True):
@@ -156,7 +166,7 @@ class CacheScalesSource:
         return sharded(mesh, (layers, 2, self.spec.kv_heads.width), np.float32, 2)
 
     def tasks(self, device: int, out: np.ndarray, layer: int) -> Iterator[Task]:
-        yield partial(self._fill, out[layer], self.spec.kv_heads.span(device))
+        yield Task(partial(self._fill, out[layer], self.spec.kv_heads.span(device)), _extents(self.tensors))
 
     def _fill(self, out: np.ndarray, heads: range) -> None:
         out[...] = 1

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float32, Int, Int8, Int32, Shaped
 
 from tpu_serve.checkpoint.formats.encoding import Encoding
+from tpu_serve.checkpoint.reading import Extent
 from tpu_serve.checkpoint.tensors import Tensor
 from tpu_serve.errors import CheckpointError
 
@@ -58,6 +59,20 @@ class Grid(NamedTuple):
     form: Form
 
     def read(self, expert: int, rows: range, columns: range) -> Shaped[np.ndarray, "rows columns"]:
+        elements, places, trim = self._locate(expert, rows, columns)
+        block = self.tensor.flat(elements.start, elements.stop).reshape(-1, self.form.stored_shape[2])
+        block = block[:, places.start : places.stop]
+        block = block.T if self.form.transposed else block
+        return self.form.packing.unpack(block)[trim] if self.form.packing else block
+
+    def extents(self, expert: int, rows: range | None = None, columns: range | None = None) -> tuple[Extent, ...]:
+        """What `read` reads. Unless they are given, the rows and the columns are all that there are."""
+        _, height, width = self.form.shape
+        elements, _, _ = self._locate(expert, rows or range(height), columns or range(width))
+        return self.tensor.extents(elements.start, elements.stop)
+
+    def _locate(self, expert: int, rows: range, columns: range) -> tuple[range, range, tuple[slice, ...]]:
+        """The whole lines of the tensor that hold a block, its places in each, and its part of the unpacked words."""
         spans, trim, packing = [rows, columns], [slice(None), slice(None)], self.form.packing
         if packing:
             wanted = spans[packing.axis]
@@ -66,10 +81,7 @@ class Grid(NamedTuple):
         lines, places = reversed(spans) if self.form.transposed else spans
         experts, height, width = self.form.stored_shape
         first = expert % experts * height + lines.start  # one scale may serve all experts
-        block = self.tensor.flat(first * width, (first + len(lines)) * width).reshape(-1, width)
-        block = block[:, places.start : places.stop]
-        block = block.T if self.form.transposed else block
-        return packing.unpack(block)[tuple(trim)] if packing else block
+        return range(first * width, (first + len(lines)) * width), places, tuple(trim)
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,16 @@ class StoredMatrix:
     @property
     def dtype(self) -> str:
         return self.encoding.dtype if self.encoding else self.values.tensor.dtype
+
+    def extents(self, expert: int, rows: range, columns: range | None, verify: bool) -> tuple[Extent, ...]:
+        """Those of a block's values, scales and zero points, and perhaps of what `verify` reads."""
+        down = range(rows[0] // self.block[0], rows[-1] // self.block[0] + 1)
+        found = self.values.extents(expert, rows, columns)
+        found += self.scales.extents(expert, down) if self.scales else ()
+        found += self.zeros.extents(expert, None if verify else down) if self.zeros else ()
+        for tensor in filter(None, (self.group_index, self.stray_bias) if verify else ()):
+            found += tensor.extents(0, tensor.size)
+        return found
 
     def read_blocks(
         self, grid: Grid, expert: int, rows: range, columns: Int[np.ndarray, " blocks"]

@@ -8,6 +8,8 @@ import ml_dtypes  # noqa: F401  (teaches numpy the narrow floats' names)
 import numpy as np
 from jaxtyping import Shaped
 
+from tpu_serve.checkpoint.reading import Extent
+
 FLOATS = ("bfloat16", "float16", "float32")
 
 
@@ -23,7 +25,11 @@ class Tensor(ABC):
 
     @abstractmethod
     def flat(self, start: int, stop: int) -> Shaped[np.ndarray, " elements"]:
-        """These elements, in row-major order. It may be a view that reads only what is indexed."""
+        """These elements, in row-major order."""
+
+    def extents(self, start: int, stop: int) -> tuple[Extent, ...]:
+        """Where `flat` would read them, if they lie in a file as they are."""
+        return ()
 
     def whole(self) -> Shaped[np.ndarray, "..."]:
         return self.flat(0, self.size).reshape(self.shape)
