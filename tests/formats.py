@@ -94,6 +94,22 @@ class Fp8:
         return own, meant
 
 
+class InverseFp8(Fp8):
+    """GPTQModel's, whose weight_scale_inv divides."""
+
+    def __init__(self, method, block=None):
+        strategy = dict(row="channel").get(method, method)
+        self.inner = Compressed("float", strategy, block_structure=block)
+        self.section = dict(method="fp8", quant_method="fp8", bits=8, group_size=-1, desc_act=False, lm_head=False)
+        self.section |= dict(format="float8_e4m3fn", checkpoint_format="float8_e4m3fn", weight_block_size=block)
+        self.section |= dict(weight_scale_method=method, weight_scale_semantics="inverse")
+
+    def encode(self, name, matrix):
+        own, meant = self.inner.encode(name, matrix)
+        scale = own[f"{name}_scale"] if self.section["weight_block_size"] else own[f"{name}_scale"].squeeze()
+        return {name: own[name], f"{name}_scale_inv": 1 / scale}, meant
+
+
 def words(codes, bits, order=None):
     """Packs the last axis. `order` names the column that each place in a word holds, from the lowest."""
     each = 32 // bits

@@ -219,3 +219,14 @@ def test_through_a_server_that_compiles_nothing_for_them(model, seeing, site):
     with pytest.raises(RequestError, match="allowed_media_domains"):
         seeing.generate(prompt_with([f"http://{origin}/no"]))
     assert site.asked == ["/image?a=1", "/moved"]
+
+
+def test_without_its_preprocessor_a_vision_model_serves_text(tmp_path, model, seeing):
+    blind = model.edited(tmp_path / "model")
+    (blind.folder / "preprocessor_config.json").unlink()
+    llm = blind.llm()
+    assert tiny.errors(blind, llm).max() < EXACT
+    assert any("no preprocessor_config.json" in note for note in llm.plan.notes)
+    assert llm.plan.bytes_per_device.weights < seeing.plan.bytes_per_device.weights
+    with pytest.raises(RequestError, match=r"only text.*preprocessor_config\.json"):
+        llm.generate(prompt_with([noise(16, 16)]))

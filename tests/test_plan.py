@@ -98,6 +98,21 @@ def test_each_kind_of_layer_has_its_arithmetic_and_the_reason(report_of):
 
 
 @pytest.mark.parametrize(
+    ("target", "quantization", "narrow"),
+    [("v6e-4", "int8", "int8"), ("tpu7x-8", "fp8", "float8_e4m3fn"), ("h100:1", "int8", "int8")],
+)
+def test_quantizing_while_loading_is_for_the_weights_only_unless_asked(report_of, target, quantization, narrow):
+    def activations(**settings):
+        report = report_of(QWEN3_30B | dict(num_hidden_layers=2), None, target, settings)
+        return {
+            row.arithmetic.split()[-2] for row in report.kernels if row.layer in ("experts", "attention projections")
+        }
+
+    assert activations(quantization=quantization) == {"bfloat16"}
+    assert activations(quantization=quantization, quantize_activations=True) == {narrow}
+
+
+@pytest.mark.parametrize(
     ("model", "target", "settings", "layout"),
     [
         (QWEN3_30B, "v6e-8", {}, (8, 1)),

@@ -1,6 +1,7 @@
 """Writes a converted checkpoint, a part at a time. It takes its name only once it is whole."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -19,8 +20,8 @@ from tqdm.auto import tqdm
 
 from tpu_serve.checkpoint.contents import download, read_contents
 from tpu_serve.checkpoint.converted import MANIFEST, Entry, Manifest, is_converted, read_manifest
+from tpu_serve.checkpoint.description import read_description
 from tpu_serve.checkpoint.folder import INDEX, SMALL_FILES, Folder
-from tpu_serve.checkpoint.formats import parse_quantization
 from tpu_serve.checkpoint.formats.compressed_tensors import by_channel
 from tpu_serve.checkpoint.matching import Matcher
 from tpu_serve.checkpoint.schemes import QUANTIZED_ON_LOAD
@@ -29,9 +30,10 @@ from tpu_serve.checkpoint.stored import StoredMatrix
 from tpu_serve.checkpoint.tensors import Tensor
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import CheckpointError, ConfigError, TpuServeError
-from tpu_serve.models import parse_family
 from tpu_serve.ops.backend import Backend
 from tpu_serve.sharding.rules import Rules
+
+logger = logging.getLogger(__name__)
 
 PART_BYTES, CHUNK_BYTES = 2**30, 2**22
 COMPANIONS = (*SMALL_FILES, "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
@@ -45,8 +47,10 @@ def convert(model: str, out: Path, config: EngineConfig, overwrite: bool) -> Non
     if folder.path.resolve().is_relative_to(out):
         raise ConfigError(f"{out} is the model itself, or holds it; choose another folder")
     _check_target(out, overwrite)
-    settings, contents = folder.read_json("config.json"), read_contents(folder)
-    family, stored = parse_family(settings), parse_quantization(settings)
+    description, contents = read_description(folder), read_contents(folder)
+    settings, family, stored = description.settings, description.family, description.quantization
+    for note in description.notes:
+        logger.warning(note)
     if stored and config.quantization:
         raise ConfigError("the checkpoint is quantized already; leave --quantization unset")
     matcher = Matcher(contents, stored)
@@ -113,7 +117,7 @@ def _arrays(
             if name in to_quantize:
                 yield _quantized(to_quantize[name], dtype)
             else:
-                array = np.array(tensor.whole())
+                array = tensor.whole()
                 if name in used and not np.isfinite(array).all():
                     raise CheckpointError(f"{name} holds NaN or infinity")
                 yield {name: array}

@@ -34,7 +34,11 @@ def choose_storage(
     """`kinds` has each quantized piece's encoding, and each plain one's type."""
     encodings = [kind for kind in kinds if isinstance(kind, Encoding)]
     dtypes, exact = {kind.dtype if isinstance(kind, Encoding) else kind for kind in kinds}, config.dtype == "float32"
-    meant_for_8bit = all(encoding.meant_for_8bit_activations for encoding in encodings)
+    why_wide = None
+    if not encodings:
+        why_wide = "quantization is for the weights only, unless quantize_activations is set"
+    elif not all(encoding.meant_for_8bit_activations for encoding in encodings):
+        why_wide = "the checkpoint was made for wide activations"
     if on_load and spec.role == "projection":
         dtype = QUANTIZED_ON_LOAD[on_load]
     elif dtypes <= {"int4", "int8"} or dtypes == {FP8}:
@@ -48,7 +52,7 @@ def choose_storage(
     blocks = inputs // block if block else int(bool(encodings) or dtype in LIMITS)
 
     fits_kernel = not has_zeros and not (block or 0) % LANES
-    narrow, reason = _activations(dtype, fits_kernel, meant_for_8bit, config, backend)
+    narrow, reason = _activations(dtype, fits_kernel, why_wide, config, backend)
     scheme = Scheme(dtype, outputs_first=True) if spec.role == "embedding" else backend.scheme(dtype, narrow)
     if scheme.dtype != dtype:
         reason += "; the same values are held as e4m3b11, which it widens faster"
@@ -61,9 +65,9 @@ def choose_storage(
 
 
 def _activations(
-    dtype: str, fits_kernel: bool, meant_for_8bit: bool, config: EngineConfig, backend: Backend
+    dtype: str, fits_kernel: bool, why_wide: str | None, config: EngineConfig, backend: Backend
 ) -> tuple[bool, str]:
-    """Whether activations are quantized to the weights' type, and why."""
+    """Whether activations are quantized to the weights' type, and why. `why_wide` is a reason not to by default."""
     if dtype not in LIMITS:
         return False, "4-bit weights are widened in the kernel" if dtype == "int4" else "the weights are not quantized"
     if not fits_kernel:
@@ -72,8 +76,8 @@ def _activations(
         return config.quantize_activations, f"quantize_activations is {str(config.quantize_activations).lower()}"
     if config.dtype == "float32":
         return False, "float32 is the exact mode"
-    if not meant_for_8bit:
-        return False, "the checkpoint was made for wide activations"
+    if why_wide:
+        return False, why_wide
     return backend.is_fast(dtype), backend.rate_of(dtype)
 
 

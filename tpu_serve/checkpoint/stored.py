@@ -116,6 +116,10 @@ class StoredMatrix:
         found = grid.read(expert, range(down[0], down[-1] + 1), range(across[0], across[-1] + 1)).astype(np.float32)
         if not np.isfinite(found).all():
             raise CheckpointError(f"{grid.tensor.name} holds NaN or infinity")
+        if grid is self.scales and self.encoding and self.encoding.layout.scales_divide:
+            if (np.abs(found) < np.finfo(np.float32).tiny).any():
+                raise CheckpointError(f"{grid.tensor.name} holds zero, but config.json says that it divides")
+            found = np.reciprocal(found)
         return found[down - down[0]][:, across - across[0]]
 
     def verify(self, expert: int) -> None:

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from tpu_serve.runner.imaging import Imaging
 
 MOST_ELONGATED = 200
-TEXT_ONLY = "this model reads only text, but the prompt has an image"
+TEXT_ONLY = (
+    "this model reads only text, but the prompt has an image; "
+    "images need a vision model that has its preprocessor_config.json"
+)
 
 
 @dataclass(eq=False)

@@ -98,7 +98,7 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
         return []
 
     if hardware.memory and not (planner.quantization or config.quantization):
-        found += on_least([hardware, *larger], {"quantization": "int8" if plan.backend.is_fast("int8") else "fp8"})
+        found += on_least([hardware, *larger], {"quantization": "int8"})  # it is more accurate than FP8
     found += on_least(larger, {})
 
     def adds_to(changes: Changes, other: Changes) -> bool:

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_serve.checkpoint.contents import read_contents
+from tpu_serve.checkpoint.description import read_description
 from tpu_serve.checkpoint.folder import Folder
-from tpu_serve.checkpoint.formats import parse_quantization
 from tpu_serve.checkpoint.formats.encoding import Quantization
 from tpu_serve.checkpoint.loading import abstract_weights, stack_layers
 from tpu_serve.checkpoint.matching import Matcher
@@ -13,7 +13,6 @@ from tpu_serve.checkpoint.schemes import QUANTIZED_ON_LOAD
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import ConfigError
 from tpu_serve.layers.decoder import Decoder
-from tpu_serve.models import parse_family
 from tpu_serve.ops.backend import Backend, choose_backend
 from tpu_serve.ops.pool import pool_row
 from tpu_serve.planning.budget import pool_budget
@@ -26,14 +25,17 @@ from tpu_serve.runner.sampling import Sampler
 from tpu_serve.sharding.hardware import Hardware
 from tpu_serve.sharding.mesh import bytes_per_device, sharded
 from tpu_serve.sharding.rules import Rules
+from tpu_serve.weight import FP8
+
+NO_PREPROCESSOR = "The model has no preprocessor_config.json, so it serves only text, without its vision tower."
 
 
 class Planner:
     """Reads a model once, so that several layouts are quickly tried."""
 
     def __init__(self, folder: Folder, config: EngineConfig) -> None:
-        self.config, self._folder, settings = config, folder, folder.read_json("config.json")
-        self.family, self.quantization = parse_family(settings), parse_quantization(settings)
+        self.config, self._folder, description = config, folder, read_description(folder)
+        self.family, self.quantization, self._notes = description.family, description.quantization, description.notes
         _check_quantization(config, self.quantization)
         self.contents = None if config.load_format == "dummy" else read_contents(folder)
         self._matcher = Matcher(self.contents, self.quantization)
@@ -49,6 +51,8 @@ class Planner:
         rules = Rules(config.tensor_parallel_size, backend.alignment, config.enable_expert_parallel)
         sources, notes = self._match(config, backend, rules)
         imaging, limits = read_imaging(self._folder, family, config), step_limits(config, backend)
+        if sources.vision and not imaging:
+            sources, notes = sources.replace(vision=None), [*notes, NO_PREPROCESSOR]
 
         dtype = config.activation_dtype
         row = pool_row(family.heads(rules).kv_heads, family.head_size, config.cached_dtype, backend)
@@ -84,7 +88,7 @@ class Planner:
             for stage in stages
         )
         plan = Plan(config, hardware, family, imaging, backend, dtype, limits, paging, sized, room, ())
-        return replace(plan, notes=(*notes, *remarks(plan)))
+        return replace(plan, notes=(*self._notes, *notes, *remarks(plan)))
 
     def _backend(self, hardware: Hardware) -> Backend:
         if hardware.device_kind not in self._backends:
@@ -100,11 +104,16 @@ class Planner:
 
 def _check_quantization(config: EngineConfig, stored: Quantization | None) -> None:
     if stored and config.quantization:
-        dtypes = {group.encodings[0].dtype for group in stored.groups}
+        dtypes = {encoding.dtype for group in stored.groups for encoding in group.encodings[:1]}
         if dtypes != {QUANTIZED_ON_LOAD[config.quantization]}:
             raise ConfigError(
                 f"quantization is {config.quantization!r}, but the checkpoint is quantized already, to "
                 f"{' and '.join(sorted(dtypes)) or 'its KV cache'}; leave it unset"
             )
+    if stored and config.cached_dtype == FP8 and stored.cache_type != "FP8":
+        raise ConfigError(
+            f"kv_cache_dtype is {config.kv_cache_dtype!r}, but the checkpoint's scales of keys and values are for "
+            f"{stored.cache_type}; leave it unset"
+        )
     if config.quantize_activations and not (stored or config.quantization):
         raise ConfigError("quantize_activations needs 8-bit weights; set quantization to 'int8' or 'fp8'")

@@ -58,11 +58,16 @@ class Imaging:
 
 
 def read_imaging(folder: Folder, family: Family, config: EngineConfig) -> Imaging | None:
+    """None for a model that reads only text. Without the processor's settings, images could only be guessed at."""
     if not isinstance(family, Qwen3VlMoe):
         return None
     stored = folder.read_json("processor_config.json", required=False).get("image_processor")
     if not isinstance(stored, dict):
-        stored = folder.read_json("preprocessor_config.json", required=config.load_format != "dummy") or QWEN3_VL
+        stored = folder.read_json("preprocessor_config.json", required=False)
+    if not stored:
+        if config.load_format != "dummy":
+            return None
+        stored = QWEN3_VL
     with reported_as(CheckpointError, "preprocessor_config.json"):
         processor = _Processor.model_validate({name: value for name, value in stored.items() if value is not None})
     processor = processor.model_copy(update={str(name): area for name, area in config.mm_processor_kwargs.items()})

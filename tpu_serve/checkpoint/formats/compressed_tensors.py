@@ -3,9 +3,10 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from tpu_serve.checkpoint.formats.encoding import INPUTS, Encoding, Group, Layout, Method, Quantization
+from tpu_serve.checkpoint.formats.encoding import INPUTS, Encoding, Group, Layout, Quantization
+from tpu_serve.checkpoint.formats.keys import Keys, Method, words
 from tpu_serve.validation import Count
 from tpu_serve.weight import FP8
 
@@ -19,9 +20,22 @@ def _pair(value: Any) -> Any:
     return [int(size) for size in value.split("x")] if isinstance(value, str) else value  # older files say 128x128
 
 
-class Numbers(BaseModel):
+def _without_torch(value: Any) -> Any:
+    return value.removeprefix("torch.") if isinstance(value, str) else value
+
+
+class Numbers(Keys):
+    """Of activations or of the KV cache, whose scales are chosen at run time or found by their tensors' shapes."""
+
+    harmless = words(
+        "strategy symmetric dynamic group_size block_structure actorder scale_dtype zp_dtype observer observer_kwargs"
+    )
+
     num_bits: int
     type: Literal["int", "float"] = "int"
+
+    def __str__(self) -> str:
+        return f"{'FP' if self.type == 'float' else 'INT'}{self.num_bits}"
 
 
 class Weights(Numbers):
@@ -30,7 +44,9 @@ class Weights(Numbers):
     symmetric: bool = True
     group_size: int | None = None
     block_structure: Annotated[tuple[Count, Count] | None, BeforeValidator(_pair)] = None
-    actorder: str | bool | None = None
+    actorder: Literal["weight", "static", "group", "dynamic"] | bool = False
+    dynamic: Literal[False] = False
+    scale_dtype: Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_without_torch)] = "float32"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -50,7 +66,7 @@ class Weights(Numbers):
         return by_row.get(self.strategy) or self.block_structure or (None, None)
 
 
-class ConfigGroup(BaseModel):
+class ConfigGroup(Keys):
     targets: list[str]
     weights: Weights | None = None
     input_activations: Numbers | None = None
@@ -67,22 +83,32 @@ class ConfigGroup(BaseModel):
         return Group(encodings, None if by_class else _patterns(self.targets))
 
 
-class _Use(BaseModel):
+class _Use(Keys):
+    harmless = words("targets inverse ignore")
+
     location: str
 
 
-class _Transform(BaseModel):
-    apply: list[_Use] = []
+class _Transform(Keys):
+    harmless = words("type randomize requires_grad head_dim precision")
+
+    apply: list[_Use] = Field(default_factory=list)
 
 
-class _Transforms(BaseModel):
-    config_groups: dict[str, _Transform] = {}
+class _Transforms(Keys):
+    config_groups: dict[str, _Transform] = Field(default_factory=dict)
 
 
 class CompressedTensors(Method):
+    harmless = words("""
+        quant_method version provider quantization_status global_compression_ratio run_compressed dequantize
+        use_optimized_inference attention_input_activations
+    """)
+
     format: Format = "dense"
     config_groups: dict[str, ConfigGroup] = Field(default_factory=dict)
     ignore: list[str] | None = None
+    kv_cache_scheme: Numbers | None = None
     transform_config: _Transforms | None = None
     sparsity_config: dict[str, Any] | None = None
 
@@ -97,22 +123,29 @@ class CompressedTensors(Method):
 
     def quantization(self) -> Quantization:
         groups = [each.group(each.weights, self.format) for each in self.config_groups.values() if each.weights]
-        return Quantization(groups, _patterns(self.ignore or []))
+        cache_type = str(self.kv_cache_scheme or "FP8")
+        return Quantization(groups, _patterns(self.ignore or []), cache_type, set(self.unknown_keys()))
 
 
 def by_channel(dtype: str) -> dict[str, Any]:
-    """The section for a checkpoint that we quantize."""
-    numbers = {"num_bits": 8, "type": "int" if dtype == "int8" else "float", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": numbers | {"strategy": "channel"},
-        "input_activations": numbers | {"strategy": "token", "dynamic": True},
-    }
+    """The section for a checkpoint that we quantize. Nothing has calibrated it for 8-bit activations."""
+    kind = "int" if dtype == "int8" else "float"
+    weights = {"num_bits": 8, "type": kind, "symmetric": True, "strategy": "channel"}
     return {
         "quant_method": "compressed-tensors",
-        "format": f"{numbers['type']}-quantized",
-        "config_groups": {"group_0": group},
+        "format": f"{kind}-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
     }
+
+
+def without_uncalibrated_activations(section: Any) -> Any:
+    """Some folders that `convert` quantized have its section with 8-bit activations added, which is no calibration."""
+    for ours in map(by_channel, ("int8", FP8)):
+        group = ours["config_groups"]["group_0"]
+        claim = {"input_activations": group["weights"] | {"strategy": "token", "dynamic": True}}
+        if section == ours | {"config_groups": {"group_0": group | claim}}:
+            return ours
+    return section
 
 
 def _patterns(names: list[str]) -> list[str]:

@@ -1,13 +1,11 @@
-"""The terms in which every format is described. A value is always `(stored - zero) * scale`."""
+"""The terms in which every format is described. A value is `(stored - zero) * scale`."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import lru_cache
 
 import regex
-from pydantic import BaseModel
 
 from tpu_serve.errors import CheckpointError
 
@@ -27,6 +25,7 @@ class Layout:
     packed_along: int | None = None  # the values, in int32 words, unsigned. Zero points then are too, along the outputs
     order: tuple[int, ...] | None = None  # the place in a word of each value, if not the lowest bits first
     zeros_short_by: int = 0
+    scales_divide: bool = False  # the file has the reciprocal of each scale
 
 
 @dataclass(frozen=True)
@@ -42,16 +41,22 @@ class Encoding:
 class Group:
     encodings: Sequence[Encoding]  # a module has the first that its tensors fit
     targets: Sequence[str] | None = None  # regular expressions; None is any module
+    names: Set[str] = frozenset()  # of further modules
+    refusal: str | None = None  # what these modules have that cannot be run; a model may well have none of them
 
 
 @dataclass(frozen=True)
 class Quantization:
     groups: Sequence[Group]
     ignore: Sequence[str]  # matters only without tensors: files leave modules plain without listing them
+    cache_type: str = "FP8"  # what the scales of keys and values were calibrated for
+    unknown_keys: Set[str] = frozenset()
 
     def encodings_of(self, module: str) -> list[Encoding]:
         """A group that names the module rules. Names are often another library's, so without one, any group may."""
-        named = [group for group in self.groups if _matches(module, group.targets or ())]
+        named = [group for group in self.groups if module in group.names or _matches(module, group.targets or ())]
+        if named and named[0].refusal:
+            raise CheckpointError(f"quantization_config gives {module} {named[0].refusal}, which is not supported")
         groups = named[:1] or sorted(self.groups, key=lambda group: group.targets is not None)
         return [encoding for group in groups for encoding in group.encodings]
 
@@ -59,13 +64,6 @@ class Quantization:
         """What the config alone says of a projection."""
         targeted = any(group.targets is None or _matches(module, group.targets) for group in self.groups)
         return self.encodings_of(module)[0] if targeted and not _matches(module, self.ignore) else None
-
-
-class Method(BaseModel):
-    """Its fields are those of `quantization_config`."""
-
-    @abstractmethod
-    def quantization(self) -> Quantization: ...
 
 
 def _matches(module: str, patterns: Sequence[str]) -> bool:

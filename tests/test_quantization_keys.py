@@ -1,0 +1,229 @@
+"""Every key of a quantization config is honoured, refused or named, in config.json and in the files beside it."""
+
+import json
+import subprocess
+
+import pytest
+import tiny
+from formats import Awq, Compressed, Fp8, Gptq, InverseFp8
+from full_size import AWQ, BLOCK_FP8, FP8, QWEN3_30B, write_config
+from servers import COMMAND
+
+from tpu_serve import CheckpointError, ConfigError
+from tpu_serve.config import engine_config
+from tpu_serve.planning.forecast import forecast
+
+
+class WiderAttention(Gptq):
+    def encode(self, name, matrix):
+        return (Gptq(8, 32, sym=False) if "self_attn" in name else super()).encode(name, matrix)
+
+
+EXACT = 1e-4
+GPTQ = dict(quant_method="gptq", bits=4, group_size=128)
+AUTO_ROUND = dict(quant_method="auto-round", bits=4, group_size=32, data_type="int", autoround_version="0.16.1")
+STORED = {
+    "awq": Awq(32),
+    "gptq": Gptq(4, 32, sym=False),
+    "gptq v2": Gptq(4, 32, sym=False, version="gptq_v2"),
+    "gptq, 8 bits in attention": WiderAttention(4, 32, sym=False),
+    "fp8 by tensor": Fp8(),
+    "fp8 by channel": Compressed("float", "channel"),
+    "fp8 by block": Compressed("float", "block", block_structure=[32, 32]),
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    models = {}
+
+    def model(name):
+        if name not in models:
+            models[name] = tiny.write(tmp_path_factory.mktemp("keys"), "llama", stored=STORED[name])
+        return models[name]
+
+    return model
+
+
+def described(folder, section, **side_files):
+    """The report for a folder with a config and no weights."""
+    for name, content in side_files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    write_config(folder, QWEN3_30B | dict(num_hidden_layers=2), section)
+    return forecast(str(folder), engine_config({}), "v6e-1", False)
+
+
+def modelopt(algorithm, **more):
+    return dict(producer=dict(name="modelopt"), quantization=dict(quant_algo=algorithm, **more))
+
+
+@pytest.mark.parametrize(("method", "block"), [("tensor", None), ("row", None), ("block", [32, 16])])
+def test_scales_that_divide(tmp_path, method, block):
+    model = tiny.write(tmp_path, "llama", stored=InverseFp8(method, block))
+    assert tiny.errors(model, model.llm(), [12]).max() < EXACT
+
+
+def test_a_scale_that_divides_by_zero(tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight_scale_inv"
+    model = tiny.write(tmp_path / "sound", "llama", stored=InverseFp8("row"))
+    with pytest.raises(CheckpointError, match=f"{name} holds zero"):
+        model.edited(tmp_path / "model", tensors=lambda tensors: tensors[name][3].zero_()).llm()
+
+
+ASYMMETRIC = AUTO_ROUND | dict(sym=False)
+RULES = {
+    "model.layers.0.self_attn.q_proj": dict(bits=8),
+    "self_attn": dict(bits=8, data_type="int"),
+    "lm_head": dict(bits=16, data_type="float"),
+    "mtp": dict(bits=2),
+}
+OLD_AWQ = dict(zero_point=True, q_group_size=32, w_bit=4, version="GEMM")
+READ = {
+    "awq_marlin": ("awq", STORED["awq"].section | dict(quant_method="awq_marlin"), {}),
+    "gptq_marlin": ("gptq", STORED["gptq"].section | dict(quant_method="gptq_marlin"), {}),
+    "fbgemm_fp8": ("fp8 by channel", dict(quant_method="fbgemm_fp8", activation_scale_ub=1200.0), {}),
+    "auto_round:auto_gptq": ("gptq", ASYMMETRIC | dict(packing_format="auto_round:auto_gptq"), {}),
+    "auto_round": ("gptq v2", ASYMMETRIC | dict(packing_format="auto_round"), {}),
+    "auto_round:auto_awq": ("awq", ASYMMETRIC | dict(packing_format="auto_round:auto_awq"), {}),
+    "extra_config": (
+        "gptq, 8 bits in attention",
+        ASYMMETRIC | dict(packing_format="auto_round:auto_gptq", extra_config=RULES),
+        {},
+    ),
+    "only quant_config.json": ("awq", None, {"quant_config.json": OLD_AWQ}),
+    "only quantize_config.json": ("gptq", None, {"quantize_config.json": dict(bits=4, group_size=32, sym=False)}),
+    "a key only in quantize_config.json": (
+        "gptq v2",
+        dict(quant_method="gptq", bits=4, group_size=32, sym=False),
+        {"quantize_config.json": dict(bits=4, group_size=32, format="gptq_v2")},
+    ),
+    "ModelOpt by tensor": ("fp8 by tensor", None, {"hf_quant_config.json": modelopt("FP8")}),
+    "ModelOpt by channel": (
+        "fp8 by channel",
+        dict(quant_method="modelopt", quant_algo="FP8_PER_CHANNEL_PER_TOKEN"),
+        {},
+    ),
+    "ModelOpt by block": ("fp8 by block", None, {"hf_quant_config.json": modelopt("FP8_PB_WO", group_size=32)}),
+}
+
+
+@pytest.mark.parametrize("label", READ)
+def test_other_labels_of_a_layout_that_is_read(tmp_path, written, label):
+    stored, section, side_files = READ[label]
+    model = written(stored).edited(tmp_path / "model", lambda config: config.update(quantization_config=section))
+    for name, content in side_files.items():
+        (model.folder / name).write_text(json.dumps(content))
+    llm = model.llm()
+    assert tiny.errors(model, llm, [12]).max() < EXACT
+    assert not [note for note in llm.plan.notes if "unknown" in note or ".json" in note]
+
+
+def in_group(**changes):
+    group = FP8["config_groups"]["all"]
+    return FP8 | dict(
+        config_groups=dict(all=group | changes | dict(weights=group["weights"] | changes.get("weights", {})))
+    )
+
+
+@pytest.mark.parametrize(
+    ("section", "named"),
+    [
+        (GPTQ | dict(rotation="hadamard"), "rotation is 'hadamard', which needs a transform"),
+        (AWQ | dict(rotation="random"), "rotation is 'random'"),
+        (GPTQ | dict(dynamic={"+:.*down_proj": dict(rotation="hadamard")}), "rotation is 'hadamard'"),
+        (GPTQ | dict(adapter=dict(name="lora", rank=32)), "adapter"),
+        (GPTQ | dict(activation=dict(mode="w4a_nvfp4")), "activation"),
+        (GPTQ | dict(is_marlin_format=True), "is_marlin_format"),
+        (GPTQ | dict(pack_dtype="int16"), "pack_dtype"),
+        (GPTQ | dict(format="gptq_v2", checkpoint_format="gptq"), "format and checkpoint_format disagree"),
+        (AWQ | dict(checkpoint_format="gemv_fast"), "gemv_fast"),
+        (AWQ | dict(backend="llm-awq"), "llm-awq"),
+        (AWQ | dict(dynamic={".*o_proj": dict(bits=8)}), "gives model.layers.0.self_attn.o_proj 8 bits"),
+        (BLOCK_FP8 | dict(format="float8_e5m2"), "float8_e5m2"),
+        (BLOCK_FP8 | dict(weight_scale_semantics="logarithm"), "weight_scale_semantics"),
+        (BLOCK_FP8 | dict(expert_dtype="fp4"), "expert_dtype"),
+        (BLOCK_FP8 | dict(spinquant_config=dict(r4=True)), "spinquant_config"),
+        (AUTO_ROUND | dict(rotation_config=dict(hadamard_type="hadamard")), "rotation_config"),
+        (AUTO_ROUND | dict(packing_format="auto_round:llm_compressor"), "auto_round:llm_compressor"),
+        (AUTO_ROUND | dict(data_type="mx_fp"), "mx_fp"),
+        (AUTO_ROUND | dict(act_bits=4), "act_bits"),
+        (ASYMMETRIC, "packing_format is missing"),
+        (FP8 | dict(moe_sparsity_config=dict(method="prune", num_experts=[64, 64])), "moe_sparsity_config"),
+        (in_group(output_activations=dict(num_bits=8, dynamic=True)), "output_activations"),
+        (in_group(weights=dict(dynamic=True)), "weights.dynamic"),
+        (in_group(weights=dict(scale_dtype="torch.uint8")), "weights.scale_dtype"),
+        (in_group(weights=dict(sub_block_structure=[1, 16])), "sub_block_structure"),
+        (dict(quant_method="modelopt", quant_algo="W4A16_AWQ"), "W4A16_AWQ"),
+        (dict(bits=4, group_size=64), "name no quant_method"),
+    ],
+)
+def test_a_key_that_cannot_be_honoured(tmp_path, section, named):
+    with pytest.raises(CheckpointError) as caught:
+        described(tmp_path, section)
+    assert named in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("section", "side_files", "named"),
+    [
+        (None, dict(hf_quant_config=modelopt("NVFP4", group_size=16)), "hf_quant_config.json.*NVFP4"),
+        (None, dict(quantize_config=dict(bits=3, group_size=128)), "quantize_config.json.*bits"),
+        (None, dict(quantization_config=dict(quant_method="exl3")), "quantization_config.json.*exl3"),
+        (GPTQ, dict(quantize_config=GPTQ | dict(rotation="hadamard")), "quantize_config.json.*hadamard"),
+        (GPTQ | dict(rotation=None), dict(quantize_config=GPTQ | dict(rotation="hadamard")), "hadamard"),
+        (GPTQ | dict(format="gptq"), dict(quantize_config=GPTQ | dict(checkpoint_format="gptq_v2")), "says 'gptq_v2'"),
+    ],
+)
+def test_a_side_file_that_cannot_be_honoured(tmp_path, section, side_files, named):
+    with pytest.raises(CheckpointError, match=named):
+        described(tmp_path, section, **side_files)
+
+
+def test_a_side_file_of_another_method_is_skipped_with_a_note(tmp_path):
+    report = described(tmp_path, FP8, quantize_config=GPTQ)
+    assert "Skipped quantize_config.json: config.json says that the method is compressed-tensors." in report.notes
+
+
+@pytest.mark.parametrize(
+    ("section", "plain"),
+    [
+        (modelopt("FP8", exclude_modules=["*.self_attn.*"]), "attention projections"),
+        (GPTQ | dict(modules_in_block_to_quantize=[["self_attn.q_proj", "k_proj", "v_proj"], ["o_proj"]]), "experts"),
+        (AUTO_ROUND | dict(extra_config={"self_attn": dict(bits=16)}), "attention projections"),
+    ],
+)
+def test_a_plan_without_weights_knows_which_modules_are_plain(tmp_path, section, plain):
+    report = described(tmp_path, None, **{"hf_quant_config" if "producer" in section else "quantize_config": section})
+    wide = {row.layer for row in report.kernels if row.arithmetic.startswith("bfloat16 weights")}
+    assert wide == {plain, "router", "head"}
+
+
+def test_unknown_keys_are_named_in_one_line(tmp_path, qwen_fp8, caplog):
+    def add(config):
+        config["quantization_config"]["twist"] = "left"
+        config["quantization_config"]["config_groups"]["group_0"]["weights"]["offset"] = 3
+
+    model = qwen_fp8.edited(tmp_path / "model", add)
+    model.llm()
+    (line,) = [line for line in caplog.messages if "unknown" in line]
+    assert line.endswith("'config_groups.weights.offset', 'twist'.")
+    done = subprocess.run([COMMAND, "convert", model.folder, tmp_path / "out"], capture_output=True, text=True)
+    assert done.returncode == 0 and line in done.stderr
+
+
+def test_unknown_keys_of_rules_and_side_files_are_named_too(tmp_path):
+    report = described(tmp_path, GPTQ | dict(dynamic={".*": dict(twist=1)}), quantize_config=GPTQ | dict(offset=3))
+    assert [note[-18:] for note in report.notes if "unknown" in note] == ["'offset', 'twist'."]
+
+
+def test_what_transformers_writes_has_no_unknown_key(tmp_path):
+    from transformers import AwqConfig, FineGrainedFP8Config, GPTQConfig
+
+    for config in (AwqConfig(), FineGrainedFP8Config(), GPTQConfig(4, dataset="c4")):
+        assert not [note for note in described(tmp_path, config.to_dict()).notes if "unknown" in note]
+
+
+def test_an_fp8_cache_takes_no_scales_that_were_made_for_another_type(tmp_path):
+    write_config(tmp_path, QWEN3_30B, FP8 | dict(kv_cache_scheme=dict(num_bits=4, type="float")))
+    with pytest.raises(ConfigError, match="are for FP4"):
+        forecast(str(tmp_path), engine_config(dict(kv_cache_dtype="fp8")), "v6e-4", False)
