@@ -17,6 +17,7 @@ from servers import BADLY_TIMED, COMMAND, PATIENCE, wait_for
 from tpu_serve import LLM, CheckpointError, ConfigError
 from tpu_serve.checkpoint import conversion
 from tpu_serve.config import EngineConfig
+from tpu_serve.planning.forecast import forecast
 
 VERSION_1 = Path(__file__).with_name("converted_v1")
 
@@ -72,6 +73,27 @@ def test_quantizing_equals_quantizing_while_loading(tmp_path, family, quantizati
     np.testing.assert_array_equal(logprobs(out.llm()), logprobs(model.llm(quantization=quantization)))
     with pytest.raises(ConfigError, match="quantized already"):
         convert(out, tmp_path / "again", quantization=quantization)
+
+
+def test_a_path_through_a_parent_folder(tmp_path, qwen, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    model = convert(qwen, Path("../out"))
+    assert tiny.errors(model, model.llm(), [5]).max() < 1e-4
+
+
+@pytest.mark.parametrize("claims_activations", [False, True])
+def test_quantizing_is_for_the_weights_only(tmp_path, qwen, claims_activations):
+    """Version 1 has also been written with input_activations, for which nothing was calibrated."""
+
+    def claim(config):
+        group = config["quantization_config"]["config_groups"]["group_0"]
+        group["input_activations"] = dict(num_bits=8, type="int", symmetric=True, strategy="token", dynamic=True)
+
+    model = convert(qwen, tmp_path / "out", quantization="int8")
+    model = model.edited(tmp_path / "edited", claim) if claims_activations else model
+    rows = forecast(str(model.folder), EngineConfig(), "v6e-1", False).kernels
+    assert {row.arithmetic for row in rows if row.layer == "experts"} == {"int8 weights by bfloat16 activations"}
 
 
 def test_version_1_still_opens():

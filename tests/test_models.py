@@ -9,6 +9,7 @@ import torch
 from formats import Compressed
 from safetensors.torch import load_file, save_file
 
+from tpu_serve import CheckpointError
 from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.models import parse_family
 
@@ -142,6 +143,16 @@ def test_quantizing_while_loading(tmp_path, quantization, dtype):
             tensor.copy_(tiny.rounded_rows(tensor, dtype))
     llm = model.llm(quantization=quantization, tensor_parallel_size=2, enable_expert_parallel=False)
     assert tiny.errors(model, llm).max() < EXACT
+
+
+def test_a_tied_table_that_is_stored_as_the_head(tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    model = tiny.write(tmp_path / "tied", "llama", tie_word_embeddings=True).edited(tmp_path / "head", tensors=rename)
+    assert tiny.errors(model, model.llm(), [12]).max() < EXACT
+    with pytest.raises(CheckpointError, match=r"embed_tokens\.weight is missing"):
+        model.edited(tmp_path / "untied", lambda config: config.update(tie_word_embeddings=False)).llm()
 
 
 def test_untidy_sharded_folder_in_older_spelling(tmp_path, qwen_fp8):

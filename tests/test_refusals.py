@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from servers import COMMAND
 
 from tpu_serve import LLM, CheckpointError, ConfigError, RequestError, SamplingParams
@@ -106,6 +106,24 @@ def test_a_lost_shard_hides_no_other_fault_and_adds_none(tmp_path, qwen):
     message = refusal(CheckpointError, model.llm)
     assert "lost.safetensors is missing" in message and "layers.1" not in message
     assert all(f"experts.0.{name}_proj" in message for name in ("gate", "up", "down")) and message.endswith("18 more")
+
+
+def test_an_unknown_architecture_is_not_blamed_on_remote_code(tmp_path, qwen):
+    names = dict(architectures=["DeepseekV3ForCausalLM"], auto_map=dict(AutoModel="modeling_deepseek.DeepseekV3Model"))
+    message = refusal(CheckpointError, qwen.edited(tmp_path / "model", lambda config: config.update(names)).llm)
+    assert "'DeepseekV3ForCausalLM' is not supported" in message and "remote code" not in message
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_an_adapter_is_never_passed_over(tmp_path, qwen, with_base):
+    folder = qwen.edited(tmp_path / "model").folder if with_base else tmp_path
+    (folder / "adapter_config.json").write_text(json.dumps(dict(peft_type="LORA", r=4)))
+    save_file(
+        {f"base_model.model.{Q_PROJ[:-7]}.lora_A.weight": torch.ones(4, 96)}, folder / "adapter_model.safetensors"
+    )
+    message = refusal(CheckpointError, lambda: LLM(folder))
+    assert "adapter_config.json" in message and "merge_and_unload" in message
+    assert ("without the adapter's files" in message) == with_base
 
 
 def test_pickles_are_named_and_never_opened(tmp_path, qwen):

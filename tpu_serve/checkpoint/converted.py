@@ -92,8 +92,7 @@ def read_converted(folder: Folder) -> Contents:
 
         return tensorstore.Context({"cache_pool": {"total_bytes_limit": CACHE_BYTES}})
 
+    root = folder.path.resolve()  # TensorStore takes no path with .. in it
     for name, entry in manifest.tensors.items():
-        contents.tensors[name] = OrbaxTensor(
-            name, entry.dtype, entry.shape, folder.path.absolute() / entry.part, context
-        )
+        contents.tensors[name] = OrbaxTensor(name, entry.dtype, entry.shape, root / entry.part, context)
     return contents

@@ -28,11 +28,14 @@ def parse_family(config: dict[str, Any]) -> Family:
     names, known = config.get("architectures"), f"the supported architectures are {', '.join(FAMILIES)}"
     name = str(names[0]) if isinstance(names, list) and names else None
     family = FAMILIES.get(name or "")
-    # A config may keep auto_map from before transformers knew its model. Then its type is one of ours.
-    if config.get("auto_map") and not (family and config.get("model_type") == family.model_type):
-        raise CheckpointError(f"{name} needs the remote code in config.json's auto_map, which is never run; {known}")
     if not family:
         problem = f"the architecture {name!r} is not supported" if name else "config.json names no architectures"
         raise CheckpointError(f"{problem}; {known}")
+    # A config may keep auto_map from before transformers knew its model. Then its type is one of ours.
+    if config.get("auto_map") and (model_type := config.get("model_type")) != family.model_type:
+        raise CheckpointError(
+            f"this {name} has the model_type {model_type!r:.80}, not {family.model_type!r}, so it is a variant that "
+            "the remote code in config.json's auto_map defines, which is never run"
+        )
     with reported_as(CheckpointError, "config.json"):
         return family.model_validate(config)

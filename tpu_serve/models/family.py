@@ -137,11 +137,14 @@ class Family(BaseModel):
         self, rules: Rules, blocks: Sequence[Block], *, embedding_multiplier: float = 1.0, logits_divisor: float = 1.0
     ) -> Decoder:
         vocabulary, hidden = rules.vocabulary(self.vocab_size), whole(self.hidden_size)
-        table = f"{self.prefix}.embed_tokens.weight"
-        head = outputs(vocabulary, "lm_head.weight", *([table] if self.tie_word_embeddings else []))
+        names = [f"{self.prefix}.embed_tokens.weight", "lm_head.weight"]
+        # A tied model may store its one table under either name.
+        table, head = (
+            outputs(vocabulary, own, *[other] * self.tie_word_embeddings) for own, other in (names, names[::-1])
+        )
         norm = self.norm(f"{self.prefix}.norm")
         return Decoder(
-            Embedding(matrix([outputs(vocabulary, table)], hidden, role="embedding"), embedding_multiplier),
+            Embedding(matrix([table], hidden, role="embedding"), embedding_multiplier),
             tuple(blocks),
             Head(norm, matrix([head], hidden, role="sensitive"), self.vocab_size, logits_divisor),
             self.rope.rope(self.head_size),
