@@ -3,23 +3,19 @@
 import difflib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
-from huggingface_hub.errors import (
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
-    SafetensorsParsingError,
-)
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from tqdm.auto import tqdm
 
+from tpu_serve.checkpoint.hub import call_hub
 from tpu_serve.errors import CheckpointError, ConfigError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -46,11 +42,10 @@ class Folder:
         if path.is_file():
             raise CheckpointError(f"{model!r} is a file; give the folder that holds config.json")
         cache = Path(download_dir).expanduser() if download_dir else None
-        with _hub_errors(f"there is no folder {model!r}{_nearest(path)}"):
-            found = snapshot_download(
-                model, revision=revision, cache_dir=cache, allow_patterns=SMALL_FILES, tqdm_class=_NoBar
-            )
-        return cls(Path(found), model, cache)
+        fetch = partial(
+            snapshot_download, model, revision=revision, cache_dir=cache, allow_patterns=SMALL_FILES, tqdm_class=_NoBar
+        )
+        return cls(Path(str(call_hub(fetch, f"there is no folder {model!r}{_nearest(path)}"))), model, cache)
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.path / name
@@ -91,17 +86,27 @@ class Folder:
 
     def remote_header(self, name: str) -> dict[str, Any] | None:
         """Of a file that is yet to be downloaded."""
-        if self.repository:
-            with _hub_errors(f"the weights of {self.repository!r} are not here"), suppress(RemoteEntryNotFoundError):
-                found = parse_safetensors_file_metadata(self.repository, name, revision=self.path.name)
+
+        def fetch(repository: str) -> dict[str, Any] | None:
+            with suppress(RemoteEntryNotFoundError):
+                found = parse_safetensors_file_metadata(repository, name, revision=self.path.name)
                 return {tensor: vars(entry) for tensor, entry in found.tensors.items()}
-        return None
+            return None
+
+        return self._from_hub(fetch)
 
     def download(self, names: Iterable[str]) -> None:
-        if self.repository:
-            fetch = partial(hf_hub_download, self.repository, revision=self.path.name, cache_dir=self.cache)
-            with _hub_errors(f"the weights of {self.repository!r} are not here"), ThreadPoolExecutor(8) as threads:
-                list(threads.map(fetch, [name for name in names if not (self.path / name).exists()]))
+        def fetch(name: str) -> None:
+            self._from_hub(partial(hf_hub_download, filename=name, revision=self.path.name, cache_dir=self.cache))
+
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(fetch, [name for name in names if not (self.path / name).exists()]))
+
+    def _from_hub(self, fetch: Callable[[str], Any]) -> Any:
+        """`fetch` takes the repository's name. A local folder has none, and gets None."""
+        if not self.repository:
+            return None
+        return call_hub(partial(fetch, self.repository), f"the weights of {self.repository!r} are not here")
 
 
 def _nearest(path: Path) -> str:
@@ -113,16 +118,3 @@ class _NoBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options["disable"] = True
         super().__init__(*arguments, **options)
-
-
-@contextmanager
-def _hub_errors(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except HFValidationError:
-        raise CheckpointError(f"{problem}, nor is that the name of a model on the hub") from None
-    except (OSError, SafetensorsParsingError) as error:
-        # A cache miss is what the hub's client reports of any request that failed.
-        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
-        reason = " ".join(str(cause or error).split("\n")[:3]).strip()
-        raise CheckpointError(f"{problem}, and the download failed: {reason}") from None
