@@ -1,17 +1,21 @@
 """The scheduler against a model of the KV cache, in which each row remembers the whole prefix that it stands for."""
 
+import itertools
 from collections import Counter, deque
 
+import pytest
 from fuzzing import fuzz
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_serve.engine.page_pool import PagePool
-from tpu_serve.engine.scheduler import Scheduler, Sequence
+from tpu_serve.engine.scheduler import Scheduler
+from tpu_serve.engine.sequence import Sequence
 
 LONGEST = 24
 # Two tokens make shared prefixes common.
-ADD = st.tuples(st.just("add"), st.lists(st.integers(0, 1), min_size=1, max_size=16), st.integers(1, 8))
+PROMPTS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=16), min_size=1, max_size=4)
+ADD = st.tuples(st.just("add"), PROMPTS, st.integers(1, 8))
 STEP = st.tuples(st.just("step"), st.lists(st.integers(0, 1), max_size=6))  # with every sequence's draft
 ACTIONS = st.lists(st.one_of(ADD, STEP, st.tuples(st.just("abort"), st.integers(0, 9))), max_size=60)
 
@@ -28,10 +32,12 @@ class Simulation:
         self.page_size, self.max_sequences, self.max_tokens, self.stages = page_size, max_sequences, max_tokens, stages
         self.rows, self.final_length, self.flights = {}, {}, deque()
 
-    def add(self, prompt, new_tokens):
-        sequence = Sequence(list(prompt), most_tokens=len(prompt) + 8)  # most end sooner, as at a stop token
-        self.final_length[sequence] = len(prompt) + new_tokens
-        self.scheduler.add(sequence)
+    def add(self, prompts, new_tokens):
+        call = object()
+        for prompt in prompts:
+            sequence = Sequence(list(prompt), most_tokens=len(prompt) + 8, call=call)  # most end sooner, as at a stop
+            self.final_length[sequence] = len(prompt) + new_tokens
+            self.scheduler.add(sequence)
 
     def abort(self, index):
         if index < len(self.final_length):
@@ -91,7 +97,12 @@ class Simulation:
         assert pool.holders == [held[page] for page in range(len(pool.holders))]
         assert set(pool.free) == set(range(len(pool.holders))) - set(held)
         assert not any(sequence.pages for sequence in scheduler.waiting)
-        assert [*scheduler.running, *scheduler.waiting] == list(self.final_length)  # all there, oldest first
+        everyone = [*scheduler.running, *scheduler.waiting]
+        assert len(scheduler.running) + len(scheduler.waiting) == len(self.final_length)
+        for call in {sequence.call for sequence in self.final_length}:  # all there, and each call's in order
+            assert [own for own in everyone if own.call is call] == [
+                own for own in self.final_length if own.call is call
+            ]
         slots = [sequence.slot for sequence in scheduler.running]
         assert len(set(slots) & set(range(self.max_sequences))) == len(slots)
 
@@ -127,6 +138,107 @@ def test_decodes_go_before_a_long_prompt():
     scheduler.schedule()
     short.tokens.append(1)
     assert [chunk[:3] for chunk in scheduler.schedule()] == [(short, 1, 2), (long, 7, 14)]
+
+
+def add_call(scheduler, *prompts):
+    call = object()
+    sequences = [Sequence(list(prompt), call=call) for prompt in prompts]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return sequences
+
+
+def step(scheduler):
+    """Returns the number of tokens that were computed."""
+    chunks = scheduler.schedule()
+    scheduler.complete(chunks)
+    for sequence, _, end, _ in chunks:
+        if end == len(sequence.tokens):
+            sequence.tokens.append(0)
+    return sum(end - start for _, start, end, _ in chunks)
+
+
+def steps_to_first_token(scheduler, sequence, meanwhile=lambda: None):
+    prompt = len(sequence.tokens)
+    for count in range(1, 1000):
+        meanwhile()
+        step(scheduler)
+        if len(sequence.tokens) > prompt:
+            return count
+    return None
+
+
+@pytest.mark.parametrize("long_prompts", [1, 20])
+@pytest.mark.parametrize("pages", [2000, 100_000])  # room for one of them, or for all
+def test_a_short_prompt_does_not_wait_for_long_ones(long_prompts, pages):
+    scheduler = Scheduler(pages, 16, 8, 256, True)
+    for token in range(long_prompts):
+        add_call(scheduler, [token] * 30_000)
+    step(scheduler)
+    assert steps_to_first_token(scheduler, *add_call(scheduler, [99] * 5)) == 1
+
+
+def test_a_prompt_that_is_mostly_cached_counts_as_short():
+    scheduler = Scheduler(1000, 16, 8, 256, True)
+    steps_to_first_token(scheduler, *add_call(scheduler, [1] * 4000))
+    for token in (2, 3):
+        add_call(scheduler, [token] * 3000)
+    step(scheduler)
+    assert steps_to_first_token(scheduler, *add_call(scheduler, [1] * 4000 + [4] * 20)) == 1
+
+
+@pytest.mark.parametrize("length", [5, 128, 256])
+@pytest.mark.parametrize("pages", [200, 10_000])
+def test_a_flood_of_short_prompts_does_not_starve_a_long_one(length, pages):
+    scheduler, tokens = Scheduler(pages, 16, 64, 256, True), itertools.count(1)
+
+    def flood():
+        for sequence in list(scheduler.running):
+            if sequence.tokens[-1] == 0:
+                scheduler.remove(sequence)
+        for _ in range(2 + 256 // length):
+            add_call(scheduler, [next(tokens)] * length)
+
+    alone = 2560 // 256
+    assert steps_to_first_token(scheduler, *add_call(scheduler, [-1] * 2560), flood) <= 3 * alone + 2
+
+
+def test_prompts_of_one_length_run_one_after_another():
+    scheduler = Scheduler(1000, 16, 8, 256, True)
+    sequences = [add_call(scheduler, [token] * 1000)[0] for token in range(4)]
+    assert [steps_to_first_token(scheduler, sequence) for sequence in sequences] == [4, 4, 4, 4]
+
+
+def test_calls_that_arrive_together_compute_their_shared_prefix_once():
+    scheduler = Scheduler(10_000, 16, 8, 256, True)
+    first = add_call(scheduler, [1] * 1600 + [2] * 800)
+    computed = step(scheduler)
+    sequences = first + [add_call(scheduler, [1] * 1600 + [token] * 16)[0] for token in (3, 4, 5)]
+    while not all(sequence.tokens[-1] == 0 for sequence in sequences):
+        computed += step(scheduler)
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 1600, 1600, 1600]
+    assert computed < 2400 + 3 * 16 + 20  # the rest are decodes
+
+
+@pytest.mark.parametrize(("pages", "slots", "tokens"), [(1000, 8, 64), (1000, 8, 8), (16, 64, 64)])
+def test_a_call_that_holds_every_slot_or_page_makes_room(pages, slots, tokens):
+    scheduler = Scheduler(pages, 16, slots, tokens, True)
+    add_call(scheduler, *[[1]] * 128)
+    for _ in range(3):
+        step(scheduler)
+    assert len(scheduler.running) == min(pages, slots)
+    assert steps_to_first_token(scheduler, *add_call(scheduler, [2])) == 1
+
+
+def test_two_large_calls_settle_on_half_of_the_slots_each():
+    scheduler = Scheduler(1000, 16, 9, 64, True)
+    add_call(scheduler, *[[1]] * 128)
+    step(scheduler)
+    add_call(scheduler, *[[2]] * 128)
+    for _ in range(20):
+        step(scheduler)
+    assert Counter(sequence.tokens[0] for sequence in scheduler.running) == {1: 5, 2: 4}
+    assert scheduler.preemptions == 4
 
 
 def test_sequences_are_dealt_over_the_steps_in_flight():

@@ -1,7 +1,12 @@
 """Decides which tokens each step computes. It touches no device.
 
 A sequence has no phase, only a count of computed tokens: a prompt's chunk, a decode and the recomputation after a
-preemption are all the next tokens that are not yet computed. The oldest sequence goes first and is preempted last.
+preemption are all the next tokens that are not yet computed.
+
+A step serves every decode first. Half of the remaining tokens go to the oldest prefill, so that nothing can starve it,
+and the rest go to the prefills that are nearest their end. Prompts of one length thus run one after another, which
+gives them the lowest mean time to the first token, and a short prompt never waits for a long one. When pages run out,
+the youngest sequence is preempted.
 
 With pipeline stages, several steps are in flight. Each stage runs them in order, so a later step may read or reuse an
 earlier one's pages at once. Only a token that is yet to be sampled must be waited for. A single stage need not wait
@@ -11,37 +16,16 @@ A draft is computed past a chunk's end, in the sequence's own pages. It counts a
 only once it has been accepted.
 """
 
-import sys
 from array import array
-from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from operator import attrgetter
+from typing import Generic, NamedTuple
 
 from tpu_serve.engine.page_pool import PagePool, first_key, page_key
+from tpu_serve.engine.sequence import S
+from tpu_serve.engine.waiting import WaitingQueue
 
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    salt: bytes = b""  # only sequences with the same salt share pages
-    marks: Mapping[int, bytes] = field(default_factory=dict)  # by position, what the tokens from there do not show
-    most_tokens: int = sys.maxsize  # it ends there at the latest
-    computed: int = 0
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # which a step copies without converting
-    page_keys: list[bytes] = field(default_factory=list)
-    slot: int | None = None  # its row in the devices' per-sequence state, while it runs
-    in_flight: int = 0  # its chunks that are scheduled, but not yet completed
-    cached_tokens: int | None = None  # how many the prefix cache supplied when it first ran
-
-    @property
-    def skippable(self) -> int:
-        """How many tokens may come from the prefix cache. The last must run, for its logits."""
-        return len(self.tokens) - 1
-
-
-S = TypeVar("S", bound=Sequence)
+_uncomputed = attrgetter("uncomputed")
 
 
 class Chunk(NamedTuple, Generic[S]):
@@ -58,7 +42,7 @@ class Scheduler(Generic[S]):
         self, pages: int, page_size: int, max_sequences: int, max_tokens: int, prefix_caching: bool, stages: int = 1
     ) -> None:
         self.pool = PagePool(pages)
-        self.waiting: deque[S] = deque()
+        self.waiting = WaitingQueue[S](lambda sequence: self._pages_needed(sequence) - len(self._cached(sequence)))
         self.running: list[S] = []
         self.preemptions = 0
         self._free_slots = list(range(max_sequences))
@@ -68,40 +52,20 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         """Takes a sequence that is new, or that a discarded scheduler held."""
         sequence.computed, sequence.pages, sequence.slot, sequence.in_flight = 0, array("i"), None, 0
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: S) -> None:
-        if sequence.slot is None:
-            self.waiting.remove(sequence)
-        else:
+        self.waiting.remove(sequence)
+        if sequence.slot is not None:
             self._stop(sequence, sequence.slot)
 
     def schedule(self, run_ahead: bool = False) -> list[Chunk[S]]:
         """The next step. Its tokens count as computed from here on, so the caller must run it, and complete it."""
-        chunks: list[Chunk[S]] = []
-        budget, preemptions, next_up = self._max_tokens, self.preemptions, 0
-        share = self._share()
-        while budget and len(chunks) < share:
-            admitted = next_up >= len(self.running)
-            if admitted and (self.preemptions > preemptions or not self._admit()):
-                break
-            sequence = self.running[next_up]
-            start, end = sequence.computed, len(sequence.tokens)
-            is_ahead = run_ahead and start == end and end + 1 < sequence.most_tokens
-            end += is_ahead
-            if end > len(sequence.pages) * self._page_size and not self._grow(sequence, end):
-                self._preempt_youngest()
-                continue
-            next_up += 1
-            if start >= end:
-                continue
-            sequence.computed = end = end if end < start + budget else start + budget
-            sequence.in_flight += 1
-            budget -= end - start
-            chunks.append(Chunk(sequence, start, end, admitted))
-            if not is_ahead:  # writes come before reads within a step, so even this step's sequences may share pages
-                self._publish(sequence, start, end)
-        return chunks
+        self._make_room()
+        preemptions, share = self.preemptions, self._share()
+        decodes, prefills = self._decodes(min(share, self._max_tokens), run_ahead)
+        may_admit = self.preemptions == preemptions  # else pages are short
+        return decodes + self._prefills(prefills, self._max_tokens - len(decodes), share - len(decodes), may_admit)
 
     def fit_drafts(self, chunks: list[Chunk[S]], drafts: list[list[int]]) -> list[list[int]]:
         """Cuts each chunk's draft to the tokens and pages that the step leaves, so that none displaces sure work."""
@@ -129,6 +93,63 @@ class Scheduler(Generic[S]):
             if not end % self._page_size and end == start + 1 and sequence.pages:
                 self._publish(sequence, start, end)
 
+    def _make_room(self) -> None:
+        """Preempts sequences of a call that has more than its share, until the next in line has a slot and pages."""
+        if turn := self.waiting.next_turn():
+            while (displaced := self.waiting.displaced_by(turn.sequence)) and not self._fits(turn.sequence):
+                self._preempt(displaced)
+
+    def _decodes(self, most: int, run_ahead: bool) -> tuple[list[Chunk[S]], list[S]]:
+        """Chunks for the running sequences that need one token, and the sequences that need more, oldest first."""
+        chunks: list[Chunk[S]] = []
+        prefills, next_up = [], 0
+        while next_up < len(self.running) and len(chunks) < most:
+            sequence = self.running[next_up]
+            start, end = sequence.computed, len(sequence.tokens)
+            is_ahead = run_ahead and start == end and end + 1 < sequence.most_tokens
+            end += is_ahead
+            if end > len(sequence.pages) * self._page_size and not self._grow(sequence, end):
+                self._preempt(self.running[-1])
+                continue
+            next_up += 1
+            if start + 1 < end:
+                prefills.append(sequence)
+            elif start < end:
+                sequence.computed = end
+                sequence.in_flight += 1
+                chunks.append(Chunk(sequence, start, end, False))
+                if not is_ahead:
+                    self._publish(sequence, start, end)
+        return chunks, prefills
+
+    def _prefills(self, unfinished: list[S], budget: int, most: int, may_admit: bool) -> list[Chunk[S]]:
+        """Shares `budget` tokens among at most `most` sequences, and starts waiting ones when their turn comes."""
+        chunks: dict[S, Chunk[S]] = {}
+
+        def compute(sequence: S, count: int, admitted: bool = False) -> int:
+            start, end = sequence.computed, sequence.computed + min(count, sequence.uncomputed)
+            if sequence not in chunks:
+                sequence.in_flight += 1
+            chunks[sequence] = chunks.get(sequence, Chunk(sequence, start, end, admitted))._replace(end=end)
+            sequence.computed = end
+            self._publish(sequence, start, end)  # writes come before reads, so even this step's sequences may share
+            if not sequence.uncomputed:
+                unfinished.remove(sequence)
+            return end - start
+
+        if unfinished and budget and most:
+            budget -= compute(unfinished[0], -(-budget // 2))
+        while budget:
+            has_room = len(chunks) < most
+            if has_room and may_admit and (admitted := self._admit(unfinished)):
+                unfinished.append(admitted)
+                budget -= compute(admitted, 1, admitted=True)
+            elif served := [sequence for sequence in unfinished if has_room or sequence in chunks]:
+                budget -= compute(min(served, key=_uncomputed), budget)
+            else:
+                break
+        return list(chunks.values())
+
     def _publish(self, sequence: S, start: int, end: int) -> None:
         if (first := start // self._page_size) < end // self._page_size:
             for index, key in enumerate(self._keys(sequence, start, end), first):
@@ -145,31 +166,51 @@ class Scheduler(Generic[S]):
                 break
         return -(-(len(self.running) + starting) // self._stages)
 
-    def _admit(self) -> bool:
-        """Starts the oldest waiting sequence if all of it fits, so that no prompt is begun only to be dropped."""
-        if not (self.waiting and self._free_slots) or self.waiting[0].in_flight:  # it must not draw a token twice
-            return False
-        sequence = self.waiting[0]
-        cached = self.pool.find(self._keys(sequence, 0, sequence.skippable))
-        pages = self.pool.acquire(cached, self._pages_needed(sequence) - len(cached))
-        if pages is None:
-            return False
-        sequence.pages, sequence.slot = array("i", pages), self._free_slots.pop()
-        sequence.computed = len(cached) * self._page_size
+    def _admit(self, prefills: list[S]) -> S | None:
+        """Starts the next in line if all of it fits, so that no prompt is begun only to be dropped."""
+        if not (self._free_slots and (turn := self.waiting.next_turn())):
+            return None
+        sequence = turn.sequence
+        if sequence.in_flight:  # it must not draw a token twice
+            return None
+        cached = self._cached(sequence)
+        computed = len(cached) * self._page_size
+        is_shortest = all(len(sequence.tokens) - computed < other.uncomputed for other in prefills)
+        if not (is_shortest or turn.is_overdue) or any(self._follows(sequence, computed, other) for other in prefills):
+            return None
+        if (pages := self.pool.acquire(cached, self._pages_needed(sequence) - len(cached))) is None:
+            return None
+        sequence.pages, sequence.slot, sequence.computed = array("i", pages), self._free_slots.pop(), computed
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
-        return True
+            sequence.cached_tokens = computed
+        self.waiting.start(sequence)
+        self.running.append(sequence)
+        return sequence
+
+    def _follows(self, sequence: S, cached: int, other: S) -> bool:
+        """Whether a sequence should wait for a prefill: one of its own call, or one that will cache its next page."""
+        end = cached + self._page_size
+        if other.call is sequence.call:
+            return True
+        if not (self._prefix_caching and other.computed < end <= min(sequence.skippable, len(other.tokens))):
+            return False
+        return self._keys(sequence, cached, end) == self._keys(other, cached, end)
+
+    def _fits(self, sequence: S) -> bool:
+        cached = self._cached(sequence) if self._free_slots else None
+        return cached is not None and self.pool.can_acquire(cached, self._pages_needed(sequence) - len(cached))
+
+    def _cached(self, sequence: S) -> list[int]:
+        return self.pool.find(self._keys(sequence, 0, sequence.skippable))
 
     def _grow(self, sequence: S, length: int) -> bool:
         pages = self.pool.acquire((), -(-length // self._page_size) - len(sequence.pages))
         sequence.pages.extend(pages or ())
         return pages is not None
 
-    def _preempt_youngest(self) -> None:
-        sequence = self.running[-1]
-        self.remove(sequence)
-        self.waiting.appendleft(sequence)
+    def _preempt(self, sequence: S) -> None:
+        self._stop(sequence, sequence.slot or 0)
+        self.waiting.put_back(sequence)
         self.preemptions += 1
 
     def _stop(self, sequence: S, slot: int) -> None:
