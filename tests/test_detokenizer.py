@@ -1,13 +1,16 @@
 """Incremental text against decoding all the tokens at once."""
 
 import pytest
+import tiny
+import transformers
 from fuzzing import fuzz
 from hypothesis import given
 from hypothesis import strategies as st
+from servers import Server
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tpu_serve import SamplingParams
-from tpu_serve.engine.detokenizer import Detokenizer
+from tpu_serve.engine.detokenizer import ContextDecoder, Detokenizer
 
 ALPHABET = "ab é潮🌊"
 BYTES = Tokenizer(models.BPE())
@@ -19,8 +22,8 @@ BYTES.train_from_iterator(
 repeatable = fuzz(500)
 
 
-def pieces_of(tokenizer, prompt, tokens, **params):
-    detokenizer, pieces = Detokenizer(tokenizer, prompt, SamplingParams(**params), set()), []
+def pieces_of(tokenizer, prompt, tokens, hidden=frozenset(), **params):
+    detokenizer, pieces = Detokenizer(ContextDecoder(tokenizer), prompt, SamplingParams(**params), hidden), []
     for token in tokens:
         pieces.append(detokenizer.push(token, may_stop=True))
         if detokenizer.stopped_by:
@@ -54,9 +57,43 @@ def test_only_what_could_begin_a_stop_is_held_back():
     assert pieces_of(BYTES, [0], tokens, stop="abc")[0] == ["x", "", "ax", "", "", "ab"]
 
 
-@pytest.mark.parametrize(("tokens", "text"), [([1, 1], " tide tide"), ([2, 3, 2, 1], "é\ufffd tide")])
-def test_sentencepiece_spaces_and_stray_bytes(tokens, text):
-    tokenizer = Tokenizer(models.BPE({"▁The": 0, "▁tide": 1, "<0xC3>": 2, "<0xA9>": 3}, [], byte_fallback=True))
+def sentencepiece():
+    """As Mixtral's is built: it has a token for each byte, and its decoder strips the first space."""
+    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"goup", "▁g", "▁go", "up", "▁up"]
+    merges = [("▁", "g"), ("▁g", "o"), ("u", "p"), ("▁", "up")]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    assert "".join(pieces_of(tokenizer, [0], tokens)[0]) == text
+    return tokenizer
+
+
+@pytest.mark.parametrize("prompt", ["go", "go 潮汐", "go 🌊", "潮"])
+@pytest.mark.parametrize("ending", [[], [0] * 5])
+@pytest.mark.parametrize(
+    ("pieces", "text"), [("▁up ▁up", " up up"), ("up", "up"), ("<0xC3> <0xA9> <0xC3> ▁up ▁up", "é\ufffd up up")]
+)
+def test_sentencepiece_spaces_and_stray_bytes(prompt, ending, pieces, text):
+    tokenizer = sentencepiece()
+    tokens = list(map(tokenizer.token_to_id, pieces.split()))
+    assert "".join(pieces_of(tokenizer, tokenizer.encode(prompt).ids + ending, tokens, hidden={0})[0]) == text
+
+
+def test_sentencepiece_drops_the_space_that_begins_the_text():
+    tokenizer = sentencepiece()
+    assert "".join(pieces_of(tokenizer, [0], tokenizer.encode("go up").ids, hidden={0})[0]) == "go up"
+
+
+def test_sentencepiece_log_probabilities_keep_every_token_apart(tmp_path):
+    model, core = tiny.write(tmp_path, "mixtral"), sentencepiece()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>").save_pretrained(tmp_path)
+    with Server(model.folder, "--max-num-batched-tokens=16") as server:
+        asked = dict(model="", prompt="go 潮汐", temperature=0, logit_bias={core.token_to_id("▁up"): 100}, max_tokens=1)
+        assert server.ready().openai.completions.create(**asked).choices[0].text == " up"
+        asked |= dict(prompt="go upup up" * 4, echo=True, logprobs=20)
+        logprobs = server.openai.completions.create(**asked).choices[0].logprobs
+    assert logprobs.tokens[:4] == [" go", " up", "up", " up"]
+    assert all(len(top) >= 20 for top in logprobs.top_logprobs[1:])
+    assert [top[text] for text, top in zip(logprobs.tokens[1:], logprobs.top_logprobs[1:], strict=True)] == (
+        logprobs.token_logprobs[1:]
+    )

@@ -37,7 +37,7 @@ def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfi
         settings["chat_template"] = _read_template(settings["chat_template"])
     with reported_as(ConfigError):
         config = ServerConfig(**settings)
-    for_engine = engine_config(given(arguments, EngineConfig))
+    for_engine = engine_config({"seed": None} | given(arguments, EngineConfig))  # or replicas would sample alike
     if for_engine.process_id:
         return _follow(model, for_engine)
 

@@ -66,10 +66,13 @@ class Engine:
             with suppress(RequestError):  # the requests that need it will hear why
                 _ = self.intake.grammars.vocabulary
 
-    def add(self, generation: Generation) -> None:
-        for completion in generation.completions:
-            self._unfinished[completion] = generation
-            self.scheduler.add(completion)
+    def add(self, *generations: Generation) -> None:
+        """Generations that are added together are one call, which gets one share of the slots."""
+        call = object()
+        for generation in generations:
+            for completion in generation.completions:
+                completion.call, self._unfinished[completion] = call, generation
+                self.scheduler.add(completion)
 
     def abort(self, generation: Generation) -> None:
         for completion in generation.completions:
@@ -189,7 +192,7 @@ class Engine:
         top = zip(row.top_tokens[:top_count].tolist(), row.top_logprobs.tolist(), itertools.count(1))
         tokenizer = self.intake.tokenizer
         return {
-            token: Logprob(logprob, rank, tokenizer.decode([token]) if tokenizer else None)
+            token: Logprob(logprob, rank, tokenizer.in_context.text_of(token) if tokenizer else None)
             for token, logprob, rank in [(token, float(row.logprob), int(row.rank)), *top]
         }
 
@@ -216,7 +219,7 @@ def _draft(chunk: Chunk[Completion]) -> list[int]:
 
 def _masks(chunks: list[Chunk[Completion]], works: list[Work]) -> dict[int, bytes]:
     drawing = (chunk.sequence for chunk, work in zip(chunks, works, strict=True) if work.draw)
-    return {completion.slot or 0: completion.guide.mask() for completion in drawing if completion.guide}
+    return {own.slot or 0: mask for own in drawing if own.guide and (mask := own.guide.mask())}
 
 
 def _why_no_token(completion: Completion) -> TpuServeError:

@@ -1,5 +1,6 @@
 """A request's completions: what has been generated, when it ends, and what has been handed out."""
 
+import hashlib
 from operator import attrgetter
 from typing import Literal
 
@@ -8,9 +9,9 @@ from jaxtyping import Int16
 
 from tpu_serve.engine.detokenizer import Detokenizer
 from tpu_serve.engine.drafts import Lookup
-from tpu_serve.engine.grammar import Guide
+from tpu_serve.engine.grammar import GrammarBudget, Guide
 from tpu_serve.engine.request import Request
-from tpu_serve.engine.scheduler import Sequence
+from tpu_serve.engine.sequence import Sequence
 from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.outputs import CompletionOutput, Logprob, RequestOutput
 
@@ -20,9 +21,9 @@ _is_finished = attrgetter("finished")
 class Generation:
     """It is apart from the request so that there is no cycle, which would keep images until a full collection."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.completions = [Completion(request, index) for index in range(request.params.n)]
+    def __init__(self, request: Request, grammar_budget: GrammarBudget | None = None) -> None:
+        self.request, grammar_budget = request, grammar_budget or GrammarBudget(request.params.n)
+        self.completions = [Completion(request, index, grammar_budget) for index in range(request.params.n)]
 
     @property
     def finished(self) -> bool:
@@ -37,15 +38,15 @@ class Generation:
 
 
 class Completion(Sequence):
-    def __init__(self, request: Request, index: int) -> None:
+    def __init__(self, request: Request, index: int, grammar_budget: GrammarBudget) -> None:
         most_tokens = len(request.prompt) + request.max_tokens
         super().__init__(list(request.prompt), request.cache_salt, request.image_marks, most_tokens)
-        self.request, self.index, self.seed = request, index, request.seed + index
+        self.request, self.index, self.seed = request, index, _seed(request.seed, index)
         self.draw: bytes | None = None  # its sampling settings, as a step wants them
         self.lookup: Lookup | None = None  # if it gets drafts
-        self.guide = Guide(request.matcher) if request.matcher else None
+        self.guide = Guide(request.matcher, grammar_budget) if request.matcher else None
         self._detokenizer = request.tokenizer and Detokenizer(
-            request.tokenizer.core, request.prompt, request.params, request.hidden_tokens
+            request.tokenizer.in_context, request.prompt, request.params, request.hidden_tokens
         )
         self._news = CompletionOutput(index)
         if request.params.logprobs is not None:
@@ -74,6 +75,11 @@ class Completion(Sequence):
 
     def append(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         request, params, news = self.request, self.request.params, self._news
+        try:
+            is_complete = self.guide and self.guide.accept(token)
+        except RequestError as error:
+            self.fail(error)
+            return
         self.tokens.append(token)
         news.token_ids.append(token)
         self.has_news = True
@@ -86,11 +92,6 @@ class Completion(Sequence):
         is_stop = is_end or token in params.stop_token_ids
         if self._detokenizer and (params.include_stop_str_in_output or not is_stop):
             news.text += self._detokenizer.push(token, generated > params.min_tokens)
-        try:
-            is_complete = self.guide and self.guide.accept(token)
-        except RequestError as error:
-            self.fail(error)
-            return
         if is_stop:
             self.finish("stop", None if is_end else token)
         elif is_complete:
@@ -121,3 +122,8 @@ class Completion(Sequence):
         self._news = CompletionOutput(news.index, "", [], news.cumulative_logprob, logprobs, *ending)
         self.has_news = False
         return news
+
+
+def _seed(seed: int, index: int) -> int:
+    """The first completion has the request's seed. The others' are hashed, so that nearby seeds share no completion."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed % 2**64, index), digest_size=8).digest()) if index else seed

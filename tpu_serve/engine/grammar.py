@@ -17,16 +17,17 @@ from tpu_serve.sampling_params import StructuredOutputsParams
 T = TypeVar("T")
 
 JSON_WHITESPACE = r"[ \n\t]{1,40}"  # without a bound, a small model can indent until max_tokens
-# A guide works on the engine's thread, so this is all that it can cost the other requests. Usual is 0.1 ms a token.
-SECONDS_AT_FIRST, SECONDS_A_TOKEN = 0.5, 0.005
+# Grammars are applied on the engine's thread, where their time delays every request. A usual token takes 0.1 ms.
+BURST_SECONDS, SECONDS_PER_STEP, LEAST_SECONDS_PER_TOKEN = 0.5, 0.005, 0.0005
+TOO_SLOW = "it takes too long to follow; make it less ambiguous"
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
 def lark_of(wanted: StructuredOutputsParams) -> str:
     if wanted.regex is not None:
         return f"start: /{regex_to_lark(wanted.regex, use_ascii='dw')}/"  # as in JSON schemas
-    if wanted.choice is not None:
-        return "start: " + " | ".join(map(_literal, wanted.choice))
+    if wanted.choice is not None:  # as one terminal, since the parser takes quadratic time over a rule's alternatives
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, wanted.choice))
     if wanted.grammar is not None:
         try:
             return any_to_lark(wanted.grammar)
@@ -57,31 +58,47 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-class Guide:
-    """Follows one output through its grammar."""
+class GrammarBudget:
+    """The time that applying a grammar may take. All sequences of a call share it, so `n` does not multiply it."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher, self._seconds_left = matcher.deep_copy(), SECONDS_AT_FIRST
+    def __init__(self, sequences: int) -> None:
+        self._seconds_left = BURST_SECONDS
+        self._seconds_per_token = max(SECONDS_PER_STEP / sequences, LEAST_SECONDS_PER_TOKEN)
 
-    def mask(self) -> bytes:
-        return self._timed(self._matcher.compute_bitmask)
+    @property
+    def is_spent(self) -> bool:
+        return self._seconds_left < 0
 
-    def accept(self, token: int) -> bool:
-        """Whether the output is now complete. RequestError means that it never can be."""
-        if not self._timed(lambda: self._matcher.consume_token(token)):
-            raise _unenforceable(self._matcher.get_error())
-        if self._matcher.is_stopped() and not self._matcher.is_accepting():
-            raise _unenforceable("it leads to a dead end")
-        if self._seconds_left < 0:
-            raise _unenforceable("it takes too long to follow; make it less ambiguous")
-        self._seconds_left = min(self._seconds_left + SECONDS_A_TOKEN, SECONDS_AT_FIRST)
-        return self._matcher.is_stopped()
-
-    def _timed(self, work: Callable[[], T]) -> T:
+    def spend_on(self, work: Callable[[], T]) -> T:
         began = time.thread_time()
         result = work()
         self._seconds_left -= time.thread_time() - began
         return result
+
+    def add_token(self) -> None:
+        self._seconds_left = min(self._seconds_left + self._seconds_per_token, BURST_SECONDS)
+
+
+class Guide:
+    """Follows one output through its grammar."""
+
+    def __init__(self, matcher: LLMatcher, budget: GrammarBudget) -> None:
+        self._matcher, self._budget = matcher.deep_copy(), budget
+
+    def mask(self) -> bytes | None:
+        """There is none once the budget is spent, and `accept` then refuses whichever token is sampled."""
+        return None if self._budget.is_spent else self._budget.spend_on(self._matcher.compute_bitmask)
+
+    def accept(self, token: int) -> bool:
+        """Whether the output is now complete. RequestError means that it never can be."""
+        if self._budget.is_spent:
+            raise _unenforceable(TOO_SLOW)
+        self._budget.add_token()
+        if not self._budget.spend_on(lambda: self._matcher.consume_token(token)):
+            raise _unenforceable(self._matcher.get_error())
+        if self._matcher.is_stopped() and not self._matcher.is_accepting():
+            raise _unenforceable("it leads to a dead end")
+        return self._matcher.is_stopped()
 
 
 class Grammars:
@@ -132,4 +149,5 @@ class Grammars:
 
 def _unenforceable(reason: str) -> RequestError:
     reason = reason.replace("NoExtensionBias", "no text matches it").removesuffix("<non-verbose/>")
+    reason = reason.replace("consider making", "put a long list of alternatives in one TERMINAL, or consider making")
     return RequestError(f"the structured output cannot be enforced: {' '.join(reason.split())[:300]}")

@@ -162,8 +162,7 @@ class LLM:
         """Steps until the generations are finished, pausing after each step and once more at the end."""
         try:
             with self._lock:
-                for generation in generations:
-                    self._engine.add(generation)
+                self._engine.add(*generations)
             for generation in generations:
                 while not generation.finished:
                     with self._lock:

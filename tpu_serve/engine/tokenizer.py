@@ -12,6 +12,7 @@ import jinja2
 
 from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.engine.control_tokens import ControlTokens, RenderedChat, check_unicode
+from tpu_serve.engine.detokenizer import ContextDecoder
 from tpu_serve.engine.encoding import TextEncoder
 from tpu_serve.engine.messages import Conversation, for_template
 from tpu_serve.errors import CheckpointError, ConfigError, RequestError
@@ -43,7 +44,7 @@ class Tokenizer:
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_tokens = frozenset(index for index, token in added.items() if token.special)
         self._special_texts = frozenset(token.content for token in added.values() if token.special)
-        self._encoder = TextEncoder(self.core)
+        self._encoder, self.in_context = TextEncoder(self.core), ContextDecoder(self.core)
 
     def encode(
         self, text: str | RenderedChat, at_most: int, *, add_special_tokens: bool = True, limit: str = "max_model_len"
