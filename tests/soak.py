@@ -1,6 +1,7 @@
 """Soaks a server of its own, with a tiny model, on loopback: `python tests/soak.py [--requests 10000]`.
 
 Each round is mixed traffic on both protocols, then a burst of ten times the queue's limit. A canary runs beside it.
+Then a second server meets each of the heavy clients beside a stream, and the stream's longest gap is reported.
 The status is 1 if an answer is wrong or missing, a page leaks, a program is compiled after warm-up, or memory grows.
 """
 
@@ -21,6 +22,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 import aiohttp
 import grpc
+import heavy_clients
 import psutil
 import tiny
 from servers import PATIENCE, Server, vllm_request, wait_for
@@ -160,13 +162,14 @@ async def soak(model, server, requests):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000, help="of mixed traffic; bursts and canaries are extra")
-    requests = parser.parse_args().requests
+    parser.add_argument("--scale", type=float, default=1, help="of the heavy clients' prompts and numbers")
+    arguments = parser.parse_args()
     limits = [f"--max-num-seqs={SEQUENCES}", f"--max-num-queued-reqs={QUEUED}", "--max-num-batched-tokens=64"]
     limits += ["--async-scheduling", f"--kv-cache-memory-bytes={POOL_TOKENS * 2048}"]
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.write(Path(folder))
         with Server(folder, *limits, JAX_LOG_COMPILES="1") as server:
-            outcomes, faults, sizes = asyncio.run(soak(model, server.ready(), requests))
+            outcomes, faults, sizes = asyncio.run(soak(model, server.ready(), arguments.requests))
             outcomes["preemptions"] = int(server.metric("num_preemptions_total"))
             outcomes["cached prompt tokens"] = int(server.metric("prefix_cache_hits_total"))
             status = server.stop()
@@ -179,6 +182,7 @@ def main():
         "memory grew": max(sizes) - sizes[0] > MOST_GROWTH,
     }
     faults.update(name for name, failed in checks.items() if failed)
+    faults.update(heavy_clients.report(arguments.scale))
     for prefix, counts in (("", outcomes), ("FAULT ", faults)):
         for name, count in sorted(counts.items()):
             print(f"{count:8} {prefix}{name}")

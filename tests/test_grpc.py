@@ -191,7 +191,7 @@ def test_every_other_rpc_needs_the_key_and_vllms_remaining_ones_are_unimplemente
     guarded = [method for service in services for method in service.methods if method.name != "HealthCheck"]
     wrong = [[], [("authorization", "Bearer wrong")]]
     assert {code(method, metadata) for method in guarded for metadata in wrong} == {StatusCode.UNAUTHENTICATED}
-    served = ("Generate", "HealthCheck", "Abort", "GetModelInfo", "GetServerInfo", "GetLoads")
+    served = ("Generate", "HealthCheck", "Abort", "GetModelInfo", "GetServerInfo", "GetLoads", "GetTokenizer")
     rest = [method for method in services[1].methods if method.name not in served]
     assert {code(method, METADATA) for method in rest} == {StatusCode.UNIMPLEMENTED}
     with Client(server.target, api_key="other-key") as client:

@@ -257,7 +257,7 @@ BAD = [
     (COMPLETIONS, dict(temprature=0), 400, "temprature"),
     (COMPLETIONS, dict(best_of=2), 400, "use n"),
     (COMPLETIONS, dict(guided_regex="("), 400, "unclosed group"),
-    (COMPLETIONS, dict(guided_regex="a" * 2**20), 400, "length of the grammar"),
+    (COMPLETIONS, dict(guided_regex="a" * (2**20 + 1)), 400, "length of the grammar"),
     (COMPLETIONS, dict(guided_json=dict(type="tide")), 400, "tide"),
     (COMPLETIONS, dict(guided_json=nested(70)), 400, "64 levels"),
     (COMPLETIONS, dict(guided_regex="a", guided_choice=["a"]), 400, "only one"),

@@ -109,7 +109,7 @@ def test_after_200_streams_are_cancelled_or_abandoned_every_page_is_free(server,
 
 @pytest.mark.slow
 def test_a_short_soak():
-    subprocess.run([sys.executable, Path(__file__).with_name("soak.py"), "--requests=600"], check=True)
+    subprocess.run([sys.executable, Path(__file__).with_name("soak.py"), "--requests=600", "--scale=0.1"], check=True)
 
 
 def test_a_deadline_stops_the_work(server):

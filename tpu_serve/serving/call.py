@@ -55,6 +55,13 @@ class Call(Strict):
     grammar_from_first_token: bool = False  # whatever the reasoning parser
     score_only: bool = False  # the prompt's log-probabilities, and no output
 
+    @property
+    def may_have_grammar_or_images(self) -> bool:
+        chats = [source for source in self.sources[:1] if isinstance(source, Chat)]  # a chat comes alone
+        forces_tools = any(chat.tool_choice == "required" for chat in chats)
+        has_parts = any(isinstance(message.get("content"), list) for chat in chats for message in chat.messages)
+        return "structured_outputs" in self.sampling or bool(self.images) or forces_tools or has_parts
+
 
 class ToolCall(NamedTuple):
     position: int  # among the choice's calls
@@ -77,6 +84,12 @@ class Choice:
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+
+    def reply_bytes(self, repeats_prompt: bool) -> int:
+        """An estimate of its size in a reply."""
+        positions = len(self.logprobs) + self.first * len(self.request.prompt_logprobs or ())
+        tokens = len(self.token_ids) + (self.first and repeats_prompt) * len(self.request.prompt)
+        return 64 * positions + 4 * tokens
 
     def extend(self, later: "Choice") -> None:
         self.text += later.text

@@ -49,7 +49,7 @@ class EngineThread:
     def __init__(self, make_engine: Callable[[], "Engine"], listener: Listener) -> None:
         self.busy_since: float | None = None
         self._make_engine, self._listener, self._loop = make_engine, listener, asyncio.get_running_loop()
-        self._orders: queue.SimpleQueue[tuple[Generation, bool] | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[tuple[list[Generation], bool] | None] = queue.SimpleQueue()
         self._engine: Engine | None = None
         self._sent = self._received = 0  # sequences; each count has one writer
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -57,12 +57,12 @@ class EngineThread:
     def start(self) -> None:
         self._thread.start()
 
-    def add(self, generation: Generation) -> None:
-        self._sent += len(generation.completions)
-        self._orders.put((generation, True))
+    def add(self, call: list[Generation]) -> None:
+        self._sent += _sequences(call)
+        self._orders.put((call, True))
 
     def abort(self, generation: Generation) -> None:
-        self._orders.put((generation, False))
+        self._orders.put(([generation], False))
 
     def load(self) -> Load:
         """Read while the engine steps. Each figure is one atomic read, so it is at worst a step out of date."""
@@ -108,14 +108,18 @@ class EngineThread:
         while engine.idle or not self._orders.empty():
             if (order := self._orders.get()) is None:
                 return False
-            generation, wanted = order
+            generations, wanted = order
             if wanted:
-                self._received += len(generation.completions)
-                engine.add(generation)
+                self._received += _sequences(generations)
+                engine.add(*generations)
             else:
-                engine.abort(generation)
+                engine.abort(*generations)
         return True
 
     def _tell(self, callback: Callable[[Any], None], argument: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed, and the process is about to end
             self._loop.call_soon_threadsafe(callback, argument)
+
+
+def _sequences(generations: list[Generation]) -> int:
+    return sum(len(generation.completions) for generation in generations)

@@ -8,44 +8,60 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from typing import TypeVar
 
 from tpu_serve.serving.answer import Answer
 from tpu_serve.serving.call import Choice, Usage
 from tpu_serve.serving.errors import CallError
+from tpu_serve.serving.workers import LANE_BYTES, Workers
 
 T = TypeVar("T")
 
-LOGPROBS_ON_THE_LOOP = 64  # a reply with more positions than this is written by a worker
+REPLY_BYTES_ON_THE_LOOP = 2**13  # a larger part of a reply is written by a worker
 
 
 class Job:
-    def __init__(self, workers: Executor) -> None:
+    def __init__(self, workers: Workers, key: int | None) -> None:
+        self.key = key  # which of the API keys it came with
         self.arrived_at = self.queued_at = time.monotonic()
         self.with_client_since: float | None = self.arrived_at  # None while it waits for the server instead
-        self.places = 1  # in the queue
+        self.places = self.request_bytes = 0  # what it holds of the server's queue
+        self.upload = bytearray()  # an HTTP body, while it arrives
         self.answers: list[Answer] = []
+        self.repeats_prompt = False  # in the reply, for each choice
         self.usage = Usage()
         self.error: CallError | None = None
         self._workers, self._news, self._changed = workers, dict[int, Choice](), asyncio.Event()
         self._finished = 0
 
-    async def compute(self, function: Callable[..., T], *arguments: object) -> T:
-        """Off the event loop."""
-        with self._waiting():
-            return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
+    async def compute(self, function: Callable[..., T], *arguments: object, lane: Executor | None = None) -> T:
+        """Runs a function off the event loop. If the job ends first, work that has not begun is dropped."""
+        if self.error:
+            raise self.error
+        lane = lane or self._workers.requests.for_size(self.request_bytes)
+        work = asyncio.get_running_loop().run_in_executor(lane, function, *arguments)
+        work.add_done_callback(lambda _: self._changed.set())
+        try:
+            await self._until(work.done)
+        finally:
+            work.cancel()
+        return work.result()
 
-    async def result(self, write: Callable[[list[Choice]], T]) -> T:
-        """The whole answer, as `write` puts it."""
+    async def result(self, write: Callable[[list[Choice]], T]) -> list[T]:
+        """Waits for the whole answer, and returns what `write` makes of each batch of its choices."""
         await self._until(lambda: self._finished == len(self.answers))
-        return await self._write(write)
+        return [part async for part in self.stream(write)]
 
     async def stream(self, write: Callable[[list[Choice]], T]) -> AsyncIterator[T]:
-        """Each piece of the answer, as `write` puts it."""
+        """Each piece of the answer, as `write` puts it. Large answers are written in batches, which take turns."""
         while self.error or self._news or self._finished < len(self.answers):
             await self._until(lambda: bool(self._news))
-            yield await self._write(write)
+            for choices, size in _batches(self._take_news(), self.repeats_prompt):
+                self.usage.completion_tokens += sum(len(choice.token_ids) for choice in choices)
+                if size <= REPLY_BYTES_ON_THE_LOOP:
+                    yield write(choices)
+                else:
+                    yield await self.compute(write, choices, lane=self._workers.replies.for_size(size))
 
     def note_progress(self) -> None:
         """The client has taken a part of the reply."""
@@ -59,26 +75,31 @@ class Job:
 
     def fail(self, error: CallError) -> None:
         self.error, self.answers, self._news = self.error or error, [], {}
+        self.upload.clear()
         self._changed.set()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        with self._waiting():
+        self.with_client_since = None
+        try:
             while not (self.error or condition()):
                 self._changed.clear()
                 await self._changed.wait()
-
-    async def _write(self, write: Callable[[list[Choice]], T]) -> T:
-        choices, self._news = [self._news[index] for index in sorted(self._news)], {}
-        self.usage.completion_tokens += sum(len(choice.token_ids) for choice in choices)
-        positions = sum(len(c.logprobs) + c.first * len(c.request.prompt_logprobs or ()) for c in choices)
-        return write(choices) if positions <= LOGPROBS_ON_THE_LOOP else await self.compute(write, choices)
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self.with_client_since = None
-        try:
-            yield
         finally:
             self.with_client_since = time.monotonic()
         if self.error:
             raise self.error
+
+    def _take_news(self) -> list[Choice]:
+        news, self._news = self._news, {}
+        return [news[index] for index in sorted(news)]
+
+
+def _batches(choices: list[Choice], repeats_prompt: bool) -> Iterator[tuple[list[Choice], int]]:
+    """Consecutive choices that fit the smallest lane together, with their size."""
+    first, size = 0, 0
+    for index, choice in enumerate(choices):
+        if (own := choice.reply_bytes(repeats_prompt)) + size > LANE_BYTES[0] and size:
+            yield choices[first:index], size
+            first, size = index, 0
+        size += own
+    yield choices[first:], size

@@ -52,7 +52,7 @@ class _Life:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         await rpcs.set_health(False)
         await rpcs.server.start()
-        serving_routes = asyncio.create_task(routes.serve([listener]))
+        serving_routes = asyncio.create_task(routes.serve_forever())
         host, port = listener.getsockname()[:2]
         url = f"{'https' if tls else 'http'}://{address(host, port)}"
         logger.info("Listening on %s and, for gRPC, on %s.", url, address(host, rpcs.port))

@@ -9,8 +9,10 @@ from tpu_serve.errors import RequestError
 HEADER_BYTES = 2**16
 NESTING = 64
 COMMAS, BRACKETS = 2**21, 2**19  # they bound the values and the containers in JSON before it is parsed
+FIELDS = 2**19  # in a protobuf message, at all levels; COMMAS bounds the integers in its packed lists
 COMPLETIONS = 128  # n
 SEQUENCES = 1024  # prompts times n
+PROMPT_TOKENS = 2**25  # over all sequences, each of which keeps its prompt and may echo it
 MESSAGES = 16384
 TOOLS = 1024
 STOPS = 64

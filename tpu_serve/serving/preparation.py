@@ -1,13 +1,16 @@
 """From a call to the engine's requests. Templates, tokenizers and grammars take time, so workers run this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from pydantic_core import to_json
 
 from tpu_serve.engine.control_tokens import RenderedChat
 from tpu_serve.engine.generation import Generation
+from tpu_serve.engine.grammar import GrammarBudget
 from tpu_serve.engine.intake import Intake
 from tpu_serve.engine.request import Request
 from tpu_serve.errors import RequestError
-from tpu_serve.sampling_params import SamplingParams
+from tpu_serve.sampling_params import SamplingParams, StructuredOutputsParams
 from tpu_serve.serving import limits
 from tpu_serve.serving.answer import Answer
 from tpu_serve.serving.call import Call, Chat, Source, note_ignored
@@ -39,18 +42,25 @@ class Preparer:
         limits.check("the length of a stop string", max(map(len, params.stop), default=0), limits.STOP_CHARACTERS)
         return params
 
-    def answers(self, call: Call, params: SamplingParams) -> list[Answer]:
-        """One for each sequence, prompt by prompt."""
-        answers: list[Answer] = []
-        logprobs = 0
+    def answers(self, call: Call, params: SamplingParams) -> Iterator[Answer]:
+        """One for each sequence. Each prompt is read only when it is reached, and counted before it is copied."""
+        grammar_budget, logprobs, tokens = GrammarBudget(len(call.sources) * params.n), 0, 0
         for position, source in enumerate(call.sources):
+            chat = source if isinstance(source, Chat) else None
+            with_tools = chat if chat and may_call_tools(chat, self._config.tool_call_parser) else None
             try:
-                answers += self._answers_to(source, call, params, len(answers))
+                request = self._request(source, call, params, with_tools)
             except RequestError as error:
                 raise RequestError(f"prompt {position}: {error}" if len(call.sources) > 1 else str(error)) from None
-            logprobs += _most_logprobs(answers[-1].request)
+            logprobs, tokens = logprobs + _most_logprobs(request), tokens + len(request.prompt) * params.n
             limits.check("the number of log-probabilities", logprobs, limits.LOGPROBS, "lower max_tokens or n")
-        return answers
+            limits.check("the number of prompt tokens times n", tokens, limits.PROMPT_TOKENS, "split the request")
+            generation = Generation(request, grammar_budget)
+            for index in range(position * params.n, (position + 1) * params.n):
+                answer = Answer(index, generation, score_only=call.score_only)
+                if chat:
+                    self._add_parsers(answer, with_tools)
+                yield answer
 
     def tokenize(self, source: Source, add_special_tokens: bool | None) -> list[int]:
         data = self._intake.images.data_of(source.messages) if isinstance(source, Chat) else {}
@@ -104,14 +114,13 @@ class Preparer:
             variables=self._config.default_chat_template_kwargs | chat.chat_template_kwargs,
         )
 
-    def _answers_to(self, source: Source, call: Call, params: SamplingParams, first_index: int) -> list[Answer]:
-        chat, parser = source if isinstance(source, Chat) else None, self._config.tool_call_parser
-        with_tools = chat if chat and may_call_tools(chat, parser) else None
+    def _request(self, source: Source, call: Call, params: SamplingParams, with_tools: Chat | None) -> Request:
+        chat = source if isinstance(source, Chat) else None
         if with_tools:
             wanted = with_tool_calls(params.structured_outputs, with_tools, self._intake.require_tokenizer("chat"))
             params = params.model_copy(update={"structured_outputs": wanted})
         if params.structured_outputs:
-            length = len(repr(params.structured_outputs))
+            length = _grammar_length(params.structured_outputs)
             limits.check("the length of the grammar", length * len(call.sources), limits.GRAMMAR_CHARACTERS)
 
         data = self._intake.images.data_of(chat.messages) if chat else {"image": call.images}
@@ -120,16 +129,15 @@ class Preparer:
         text, tokens = self._prompt(source, call, params)
         prompt = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": call.cache_salt, "multi_modal_data": data}
         may_think = True if chat else False if call.grammar_from_first_token else None
-        request = self._intake.request(prompt, params, tags=TAGS if with_tools else (), may_think=may_think)
-        generation = Generation(request)
-        answers = [Answer(first_index + i, generation, score_only=call.score_only) for i in range(params.n)]
-        for answer in answers if chat else ():
-            answer.thoughts = ThoughtParser(request.thought)
-            if with_tools:
-                schemas = {tool.function.name: tool.function.parameters or {} for tool in with_tools.tools}
-                answer.tools = ToolCallParser(parser or "hermes", schemas, with_tools.parallel_tool_calls)
-                answer.named_tool = with_tools.tool_name is not None
-        return answers
+        return self._intake.request(prompt, params, tags=TAGS if with_tools else (), may_think=may_think)
+
+    def _add_parsers(self, answer: Answer, with_tools: Chat | None) -> None:
+        answer.thoughts = ThoughtParser(answer.request.thought)
+        if with_tools:
+            schemas = {tool.function.name: tool.function.parameters or {} for tool in with_tools.tools}
+            syntax = self._config.tool_call_parser or "hermes"
+            answer.tools = ToolCallParser(syntax, schemas, with_tools.parallel_tool_calls)
+            answer.named_tool = with_tools.tool_name is not None
 
     def _prompt(self, source: Source, call: Call, params: SamplingParams) -> tuple[str | None, list[int]]:
         kept, context = call.truncate_prompt_tokens, self._intake.max_model_len
@@ -144,6 +152,12 @@ def _note_unread(chat: Chat, template: str) -> None:
         note_ignored("tools", "the chat template does not show them to the model")
     if any(name not in template for name in chat.chat_template_kwargs):
         note_ignored("chat_template_kwargs, reasoning_effort or documents", "the chat template has no such variable")
+
+
+def _grammar_length(wanted: StructuredOutputsParams) -> int:
+    """In characters. A schema or a list of choices counts as its compact JSON."""
+    given = (value for value in vars(wanted).values() if value)
+    return sum(len(value if isinstance(value, str) else to_json(value).decode()) for value in given)
 
 
 def _most_logprobs(request: Request) -> int:

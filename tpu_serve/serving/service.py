@@ -5,14 +5,16 @@ import enum
 import logging
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http import HTTPStatus
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from tpu_serve.outputs import CompletionOutput, RequestOutput
 from tpu_serve.serving import limits
+from tpu_serve.serving.admission import Admission
 from tpu_serve.serving.answer import Answer
+from tpu_serve.serving.auth import Keys
 from tpu_serve.serving.call import Call
 from tpu_serve.serving.config import ServerConfig
 from tpu_serve.serving.engine_thread import EngineThread
@@ -21,13 +23,12 @@ from tpu_serve.serving.job import Job
 from tpu_serve.serving.metrics import Metrics
 from tpu_serve.serving.preparation import Preparer
 from tpu_serve.serving.profiler import Profiler
+from tpu_serve.serving.workers import Workers
 
 if TYPE_CHECKING:
     from tpu_serve.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
-
-WORKERS = 8
 
 
 class Status(enum.StrEnum):
@@ -38,8 +39,9 @@ class Status(enum.StrEnum):
 
 
 class Service:
-    engine: "Engine"  # these two exist once it is ready
+    engine: "Engine"  # these three exist once it is ready
     preparer: Preparer
+    admission: Admission
 
     def __init__(self, model: str, config: ServerConfig, make_engine: Callable[[], "Engine"]) -> None:
         self.model, self.config, self.names = model, config, config.served_model_name or [model]
@@ -47,9 +49,9 @@ class Service:
         self.failure: BaseException | None = None
         self.started_at = time.time()
         self.jobs: set[Job] = set()
-        self._places = 0
+        self.keys = Keys(config.api_key)
         self._in_engine: dict[str, tuple[Job, list[Answer]]] = {}  # by the engine's id, which no client chooses
-        self._workers = ThreadPoolExecutor(WORKERS, "prepare")
+        self._workers = Workers()
         self.thread = EngineThread(make_engine, self)
         self.metrics = Metrics(self.names[0], self.thread.load)
         self.profiler = Profiler(config.profile_dir)
@@ -64,34 +66,43 @@ class Service:
         return name or self.names[0]
 
     @contextmanager
-    def open(self) -> Iterator[Job]:
-        """Takes a place in the queue before the request is even read. Leaving the block, however, stops the work."""
+    def open(self, authorization: str) -> Iterator[Job]:
+        """A job for a request that has begun to arrive. Leaving the block, however it happens, stops the work."""
         self.require_ready()
-        job = Job(self._workers)
-        self._take_places(job.places)
+        self.admission.require_place()
+        job = Job(self._workers, self.keys.identify(authorization))
         self.jobs.add(job)
         try:
             yield job
         finally:
             self._close(job)
 
+    def receive(self, job: Job, size: int, *, is_last: bool) -> None:
+        """Counts a part of the job's request. With the last part, the job takes a place in the queue."""
+        if not job.error:
+            self.admission.add_bytes(job, size)
+        if job.error:
+            raise job.error
+        if is_last:
+            self.admission.set_places(job, 1)
+
     async def start(self, job: Job, call: Call) -> None:
-        params = await job.compute(self.preparer.params, call)
+        params, capacity = await job.compute(self.preparer.params, call), self.admission.capacity
         sequences = len(call.sources) * params.n
-        limits.check("the number of prompts times n", sequences, self._capacity, "raise --max-num-queued-reqs")
-        self._take_places(sequences - job.places)
-        job.places = sequences
-        job.answers = await job.compute(self.preparer.answers, call, params)
-        pixels = sum(image.pixels.nbytes for answer in job.answers[:: params.n] for image in answer.request.images)
-        extra = min(pixels // limits.PIXEL_BYTES_A_PLACE, self._capacity - sequences)
-        self._take_places(extra)
-        job.places += extra
+        limits.check("the number of prompts times n", sequences, capacity, "raise --max-num-queued-reqs")
+        self.admission.set_places(job, sequences)
+        call.cache_salt = f"{job.key}:{call.cache_salt or ''}"  # no key may learn what another has sent
+        lanes = self._workers.grammars_and_images if call.may_have_grammar_or_images else self._workers.requests
+        while_open = takewhile(lambda _: not job.error, self.preparer.answers(call, params))
+        job.answers = await job.compute(lambda: list(while_open), lane=lanes.for_size(job.request_bytes))
+        firsts = job.answers[:: params.n]
+        pixels = sum(image.pixels.nbytes for answer in firsts for image in answer.request.images)
+        self.admission.set_places(job, min(sequences + pixels // limits.PIXEL_BYTES_A_PLACE, capacity))
         job.queued_at = time.monotonic()
-        for first in range(0, sequences, params.n):
-            request = job.answers[first].request
-            job.usage.prompt_tokens += len(request.prompt)
-            self._in_engine[request.id] = job, job.answers[first : first + params.n]
-            self.thread.add(job.answers[first].generation)
+        for answer in firsts:
+            job.usage.prompt_tokens += len(answer.request.prompt)
+            self._in_engine[answer.request.id] = job, job.answers[answer.index : answer.index + params.n]
+        self.thread.add([answer.generation for answer in firsts])
 
     def abort(self, job: Job) -> None:
         """Stops the work. The reader still gets what there is, and then the reason `abort`."""
@@ -123,11 +134,13 @@ class Service:
         for job in list(self.jobs):
             if job.with_client_since and now - job.with_client_since > self.config.client_timeout:
                 message = f"the client neither sent nor read for {self.config.client_timeout:g} s"
-                self.fail(job, CallError(HTTPStatus.REQUEST_TIMEOUT, message))
-                self._close(job)
+                self._evict(job, CallError(HTTPStatus.REQUEST_TIMEOUT, message))
 
     def on_ready(self, engine: "Engine") -> None:
         self.engine, self.preparer = engine, Preparer(engine.intake, self.config)
+        places = engine.plan.limits.sequences + self.config.max_num_queued_reqs
+        self.admission = Admission(places, self.config.max_request_bytes, self._evict)
+        self.metrics.describe_cache(engine)
         if self.status is Status.LOADING:
             self.set_status(Status.READY)
 
@@ -172,20 +185,16 @@ class Service:
             self.metrics.prefix_cache_queries.inc(len(output.prompt_token_ids))
             self.metrics.prefix_cache_hits.inc(output.num_cached_tokens)
 
-    @property
-    def _capacity(self) -> int:
-        return self.engine.plan.limits.sequences + self.config.max_num_queued_reqs
-
-    def _take_places(self, count: int) -> None:
-        if self._places + count > self._capacity:
-            raise CallError(HTTPStatus.TOO_MANY_REQUESTS, "the server's queue is full; try again shortly")
-        self._places += count
+    def _evict(self, job: Job, error: CallError) -> None:
+        """Ends a job without waiting for its client, which may never send or read again."""
+        self.fail(job, error)
+        self._close(job)
 
     def _close(self, job: Job) -> None:
         if job not in self.jobs:
             return
-        self.abort(job)
+        self.fail(job, CallError(HTTPStatus.REQUEST_TIMEOUT, "the call has ended"))  # so that no work starts for it
         self.jobs.remove(job)
-        self._places -= job.places
+        self.admission.release(job)
         if self.config.enable_log_requests and job.usage.prompt_tokens:
             logger.info("Served %s in %.3f s.", job.usage, time.monotonic() - job.arrived_at)

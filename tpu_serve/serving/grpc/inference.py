@@ -11,7 +11,7 @@ from tpu_serve.errors import RequestError
 from tpu_serve.outputs import Logprob
 from tpu_serve.serving import limits
 from tpu_serve.serving.call import Call, Chat, Choice, Source, Usage, likeliest
-from tpu_serve.serving.grpc.rpc import given, rpc
+from tpu_serve.serving.grpc.rpc import given, open_job, rpc
 from tpu_serve.serving.service import Service
 from tpu_serve.v1 import inference_pb2 as pb
 from tpu_serve.v1.inference_pb2_grpc import InferenceServicer
@@ -29,14 +29,17 @@ class Inference(InferenceServicer):
     @rpc
     async def Generate(self, request: Generation, context: ServicerContext) -> pb.GenerateResponse:
         until_sent = ExitStack()  # the reply leaves after this method has returned
-        job = until_sent.enter_context(self._service.open())
+        job = until_sent.enter_context(open_job(self._service, request.ByteSize(), context))
         context.add_done_callback(lambda _: until_sent.close())
         await self._service.start(job, await job.compute(self._call, request))
-        return await job.result(partial(_response, job.usage))
+        response, *later = await job.result(partial(_response, job.usage))
+        for part in later:
+            response.MergeFrom(part)
+        return response
 
     @rpc
     async def GenerateStream(self, request: Generation, context: ServicerContext) -> None:
-        with self._service.open() as job:
+        with open_job(self._service, request.ByteSize(), context) as job:
             await self._service.start(job, await job.compute(self._call, request))
             async for response in job.stream(partial(_response, job.usage)):
                 await context.write(response)
@@ -44,17 +47,17 @@ class Inference(InferenceServicer):
     Chat, ChatStream = Generate, GenerateStream
 
     @rpc
-    async def Tokenize(self, request: pb.TokenizeRequest, _: ServicerContext) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
         def respond() -> pb.TokenizeResponse:
             special = given(request).get("add_special_tokens")
             return pb.TokenizeResponse(token_ids=self._service.preparer.tokenize(_source(request), special))
 
-        with self._service.open() as job:
+        with open_job(self._service, request.ByteSize(), context) as job:
             return await job.compute(respond)
 
     @rpc
-    async def Detokenize(self, request: pb.DetokenizeRequest, _: ServicerContext) -> pb.DetokenizeResponse:
-        with self._service.open() as job:
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: ServicerContext) -> pb.DetokenizeResponse:
+        with open_job(self._service, request.ByteSize(), context) as job:
             return pb.DetokenizeResponse(text=await job.compute(self._service.preparer.detokenize, request.token_ids))
 
     @rpc
@@ -102,6 +105,8 @@ def _source(request: Generation | pb.TokenizeRequest) -> Source:
 
 
 def _chat(fields: dict[str, Any]) -> Chat:
+    limits.check("the number of messages", len(fields.get("messages", ())), limits.MESSAGES)
+    limits.check("the number of tools", len(fields.get("tools", ())), limits.TOOLS)
     fields["messages"] = list(map(_message, fields.get("messages", ())))
     fields["tools"] = [{"function": _with_json(given(tool), "parameters")} for tool in fields.get("tools", ())]
     mode = fields.pop("tool_mode", pb.TOOL_MODE_REQUIRED if "tool_name" in fields else pb.TOOL_MODE_AUTO)

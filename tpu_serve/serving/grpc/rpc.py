@@ -1,7 +1,8 @@
-"""What every RPC needs: its request as plain values, and its errors as status codes."""
+"""What every RPC needs: a job, its request as plain values, and its errors as status codes."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
@@ -9,6 +10,8 @@ from grpc import StatusCode
 from grpc.aio import BaseError, ServicerContext
 
 from tpu_serve.serving.errors import as_call_error
+from tpu_serve.serving.job import Job
+from tpu_serve.serving.service import Service
 
 CODES = {
     HTTPStatus.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
@@ -37,6 +40,17 @@ def rpc(method: Method) -> Method:
         await context.abort(CODES[failure.status], str(failure))
 
     return with_status
+
+
+@contextmanager
+def open_job(service: Service, request_bytes: int, context: ServicerContext) -> Iterator[Job]:
+    with service.open(authorization(context.invocation_metadata())) as job:
+        service.receive(job, request_bytes, is_last=True)
+        yield job
+
+
+def authorization(metadata: Any) -> str:
+    return dict(metadata).get("authorization", "")
 
 
 def given(message: Any) -> dict[str, Any]:

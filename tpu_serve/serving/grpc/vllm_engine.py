@@ -19,7 +19,7 @@ from tpu_serve.outputs import Logprob
 from tpu_serve.serving import limits
 from tpu_serve.serving.call import Call, Choice, Usage, likeliest, note_ignored
 from tpu_serve.serving.errors import CallError
-from tpu_serve.serving.grpc.rpc import given, rpc
+from tpu_serve.serving.grpc.rpc import authorization, given, open_job, rpc
 from tpu_serve.serving.grpc.tokenizer_bundle import TokenizerBundle
 from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service, Status
@@ -40,7 +40,7 @@ class VllmEngine(VllmEngineServicer):
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         self._last_request_at = time.time()
-        with self._service.open() as job:
+        with open_job(self._service, request.ByteSize(), context) as job:
             self._request_ids[job] = request.request_id
             try:
                 await self._service.start(job, await job.compute(_call, request))
@@ -49,14 +49,16 @@ class VllmEngine(VllmEngineServicer):
                     async for responses in job.stream(write):
                         await _send(context, responses)
                 else:
-                    await _send(context, await job.result(write))
+                    for responses in await job.result(write):
+                        await _send(context, responses)
             finally:
                 del self._request_ids[job]
 
     @rpc
-    async def Abort(self, request: pb.AbortRequest, _: ServicerContext) -> pb.AbortResponse:
+    async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         wanted = set(request.request_ids) - {""}
-        for job in [job for job, request_id in self._request_ids.items() if request_id in wanted]:
+        key = self._service.keys.identify(authorization(context.invocation_metadata()))
+        for job in [job for job, request_id in self._request_ids.items() if request_id in wanted and job.key == key]:
             if job.answers:
                 self._service.abort(job)
             else:

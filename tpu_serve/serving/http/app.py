@@ -20,20 +20,19 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tpu_serve.serving import auth
 from tpu_serve.serving.errors import CallError, as_call_error
 from tpu_serve.serving.http import requests
+from tpu_serve.serving.http.guard import Guard
 from tpu_serve.serving.http.replies import ChatWriter, CompletionWriter, Writer, error_body, event
 from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service
 
-UNGUARDED = ("/health", "/live", "/metrics")
 PART_BYTES = 2**16
 
 Handler = Callable[[Service, Job, bytes], Awaitable[Response]]
 
 
-def make_app(service: Service) -> Starlette:
+def make_app(service: Service, is_loopback: bool) -> Starlette:
     async def health(_: Request) -> Response:
         service.require_ready()
         return Response()
@@ -79,7 +78,7 @@ def make_app(service: Service) -> Starlette:
     origins = service.config.allowed_origins
     middleware = [
         Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]),
-        Middleware(_Guard, auth.Keys(service.config.api_key), origins),
+        Middleware(_Guarded, Guard(service.config, service.keys, is_loopback)),
     ]
     handlers: Any = {CallError: lambda _, error: _refusal(error), HTTPException: _no_such_route}
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
@@ -88,25 +87,15 @@ def make_app(service: Service) -> Starlette:
 
 
 @dataclass(frozen=True)
-class _Guard:
+class _Guarded:
     """It stands before the router, so that no route can be left out."""
 
     app: ASGIApp
-    keys: auth.Keys
-    origins: list[str]
+    guard: Guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = None if scope["path"] in UNGUARDED else self._objection(scope["method"], Headers(scope=scope))
+        error = self.guard.objection(scope["method"], scope["path"], Headers(scope=scope))
         await (_refusal(error) if error else self.app)(scope, receive, send)
-
-    def _objection(self, method: str, headers: Headers) -> CallError | None:
-        if not self.keys.admit(headers.get("authorization", "")):
-            return CallError(HTTPStatus.UNAUTHORIZED, auth.REFUSAL)
-        # A browser asks before it lets a page post JSON, but not before it posts text.
-        is_foreign = "origin" in headers and not {"*", headers["origin"]} & set(self.origins)
-        if method == "POST" and is_foreign and not headers.get("content-type", "").startswith("application/json"):
-            return CallError(HTTPStatus.FORBIDDEN, "this page's origin is not among --allowed-origins")
-        return None
 
 
 @dataclass(frozen=True)
@@ -117,8 +106,9 @@ class _JobEndpoint:
     handler: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.service.open() as job, suppress(ClientDisconnect):
-            body = await self._body(Request(scope, receive))
+        request = Request(scope, receive)
+        with self.service.open(request.headers.get("authorization", "")) as job, suppress(ClientDisconnect):
+            body = await self._body(job, request)
             watcher = asyncio.create_task(self._watch(job, receive))
             try:
                 await _send(await self._respond(job, body), job, send)
@@ -131,8 +121,8 @@ class _JobEndpoint:
         except Exception as error:  # noqa: BLE001  (every failure gets OpenAI's shape)
             return _refusal(as_call_error(error))
 
-    async def _body(self, request: Request) -> bytes:
-        config, body = self.service.config, bytearray()
+    async def _body(self, job: Job, request: Request) -> bytes:
+        config = self.service.config
         too_large = CallError(
             HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over the limit of {config.max_request_bytes} bytes"
         )
@@ -141,12 +131,15 @@ class _JobEndpoint:
         try:
             async with asyncio.timeout(config.client_timeout):
                 async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > config.max_request_bytes:
+                    if len(job.upload) + len(chunk) > config.max_request_bytes:
                         raise too_large
+                    self.service.receive(job, len(chunk), is_last=False)
+                    job.upload += chunk
         except TimeoutError:
             raise CallError(HTTPStatus.REQUEST_TIMEOUT, f"the body took over {config.client_timeout:g} s") from None
-        return bytes(body)
+        self.service.receive(job, 0, is_last=True)
+        body, job.upload = bytes(job.upload), bytearray()
+        return body
 
     async def _watch(self, job: Job, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -176,9 +169,10 @@ async def _generate(
 ) -> Response:
     parsed = await job.compute(read, body)
     writer = kind(parsed, service.require_model(parsed.reply.model), job.usage, service.engine.intake)
+    job.repeats_prompt = parsed.reply.echo or parsed.reply.return_token_ids
     await service.start(job, parsed.call)
     if not parsed.reply.stream:
-        return Response(await job.result(writer.whole), media_type="application/json")
+        return Response(writer.whole(await job.result(writer.choices)), media_type="application/json")
     return StreamingResponse(
         _events(job, writer), media_type="text/event-stream", headers={"cache-control": "no-cache"}
     )

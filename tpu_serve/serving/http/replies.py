@@ -5,12 +5,14 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
 from tpu_serve.engine.intake import Intake
 from tpu_serve.engine.messages import text_of
+from tpu_serve.engine.request import Request
 from tpu_serve.outputs import Logprob
 from tpu_serve.serving.call import Choice, Usage, likeliest
 from tpu_serve.serving.errors import CallError
@@ -19,24 +21,21 @@ from tpu_serve.serving.http.requests import Parsed
 Json = dict[str, Any]
 
 CONTINUATIONS = range(0x80, 0xC0)  # the bytes of UTF-8 that begin no character
-TO_POSITIONS = 5  # levels: the reply, its choices, a choice, its log-probabilities, their list
+TO_POSITIONS = 3  # levels: a choice, its log-probabilities, their list
 
 
 def event(content: Json) -> bytes:
-    return b"data: " + _encode(content) + b"\n\n"
+    return _framed(to_json(content))
 
 
-def _encode(envelope: Json) -> bytes:
-    heavy = any(choice["logprobs"] or choice.get("prompt_logprobs") for choice in envelope.get("choices", ()))
-    return _in_slices(envelope, TO_POSITIONS if heavy else 0)
+def _framed(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
 
 
 def _in_slices(value: Any, depth: int) -> bytes:
     """The encoder holds the interpreter's lock, and would hold it for seconds over a long list of positions."""
     if depth and isinstance(value, dict):
         return b"{%b}" % b",".join(b"%b:%b" % (to_json(str(k)), _in_slices(v, depth - 1)) for k, v in value.items())
-    if depth == TO_POSITIONS - 1 and isinstance(value, list):
-        return b"[%b]" % b",".join(_in_slices(choice, depth - 1) for choice in value)
     if depth and isinstance(value, list):
         return b"[%b]" % b",".join(_in_slices(value[i : i + 128], 0)[1:-1] for i in range(0, len(value), 128))
     return to_json(value, inf_nan_mode="null")
@@ -54,23 +53,28 @@ class Writer(ABC):
 
     def __init__(self, parsed: Parsed, model: str, usage: Usage, intake: Intake) -> None:
         self.parsed, self.reply, self.usage, self.intake = parsed, parsed.reply, usage, intake
-        self._head = {
+        head = {
             "id": f"{self.id_prefix}-{self.reply.request_id or uuid.uuid4().hex}",
             "object": self.objects[self.reply.stream],
             "created": int(time.time()),
             "model": model,
         }
+        self._head = to_json(head).removesuffix(b"}") + b',"choices":['
 
-    def whole(self, choices: list[Choice]) -> bytes:
-        return _encode(self._envelope(choices, with_usage=True))
+    def choices(self, choices: list[Choice]) -> bytes:
+        return b",".join(map(self._choice, choices))
+
+    def whole(self, batches: list[bytes]) -> bytes:
+        """The reply around what `choices` has written."""
+        return self._envelope(batches, with_usage=True)
 
     def events(self, choices: list[Choice]) -> bytes:
         continuous = self.parsed.stream_options.continuous_usage_stats
-        return b"".join(event(self._envelope([choice], continuous)) for choice in choices)
+        return b"".join(_framed(self._envelope([self._choice(choice)], continuous)) for choice in choices)
 
     def last_events(self) -> bytes:
-        usage = event(self._envelope([], with_usage=True)) if self.parsed.stream_options.include_usage else b""
-        return usage + b"data: [DONE]\n\n"
+        usage = _framed(self._envelope([], with_usage=True)) if self.parsed.stream_options.include_usage else b""
+        return usage + _framed(b"[DONE]")
 
     @abstractmethod
     def content(self, choice: Choice) -> Json: ...
@@ -78,25 +82,26 @@ class Writer(ABC):
     def token(self, token: int, entry: Logprob | None = None) -> str:
         if self.reply.return_tokens_as_token_ids or not self.intake.tokenizer:
             return f"token_id:{token}"
-        return entry.decoded_token or "" if entry else self.intake.tokenizer.decode([token])
+        return entry.decoded_token or "" if entry else self.intake.tokenizer.in_context.text_of(token)
 
     def token_bytes(self, token: int, entry: Logprob | None) -> bytes:
         """The token's own, so that those of a character that spans tokens can be joined."""
         known = entry is None or entry.decoded_token
         return self.intake.grammars.vocabulary.decode_bytes([token]) if self.intake.grammars and known else b""
 
-    def _envelope(self, choices: list[Choice], with_usage: bool) -> Json:
-        envelope: Json = {**self._head, "choices": [self._choice(choice) for choice in choices]}
-        if with_usage:
-            envelope["usage"] = {
-                "prompt_tokens": self.usage.prompt_tokens,
-                "completion_tokens": self.usage.completion_tokens,
-                "total_tokens": self.usage.prompt_tokens + self.usage.completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": self.usage.cached_tokens},
-            }
-        return envelope
+    def _envelope(self, choices: list[bytes], with_usage: bool) -> bytes:
+        usage = b',"usage":' + to_json(self._usage()) if with_usage else b""
+        return b"".join([self._head, b",".join(choices), b"]", usage, b"}"])
 
-    def _choice(self, choice: Choice) -> Json:
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self.usage.prompt_tokens,
+            "completion_tokens": self.usage.completion_tokens,
+            "total_tokens": self.usage.prompt_tokens + self.usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.usage.cached_tokens},
+        }
+
+    def _choice(self, choice: Choice) -> bytes:
         written = {"index": choice.index, **self.content(choice)}
         written |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
         if self.reply.return_token_ids:
@@ -104,7 +109,11 @@ class Writer(ABC):
             written["prompt_token_ids"] = choice.request.prompt if choice.first else None
         if self.parsed.shows_prompt_logprobs and choice.first:
             written["prompt_logprobs"] = choice.request.prompt_logprobs
-        return written
+        return _in_slices(written, TO_POSITIONS if written["logprobs"] or written.get("prompt_logprobs") else 0)
+
+
+def _prompt_text(intake: Intake, request: Request) -> str:
+    return request.text or intake.require_tokenizer("echo").decode(request.prompt)
 
 
 class CompletionWriter(Writer):
@@ -113,12 +122,13 @@ class CompletionWriter(Writer):
     def __init__(self, parsed: Parsed, model: str, usage: Usage, intake: Intake) -> None:
         super().__init__(parsed, model, usage, intake)
         self._offsets: Counter[int] = Counter()
+        self._prompt_text = lru_cache(1)(partial(_prompt_text, intake))  # a prompt's completions come together
 
     def content(self, choice: Choice) -> Json:
         request, text = choice.request, choice.text
         tokens, positions = choice.token_ids, list[dict[int, Logprob] | None](choice.logprobs)
         if self.reply.echo and choice.first:
-            text = (request.text or self.intake.require_tokenizer("echo").decode(request.prompt)) + text
+            text = self._prompt_text(request) + text
             tokens, positions = request.prompt + tokens, (request.prompt_logprobs or []) + positions
         wanted = request.params.logprobs is not None
         return {"text": text, "logprobs": self._logprobs(choice.index, tokens, positions) if wanted else None}
@@ -126,16 +136,22 @@ class CompletionWriter(Writer):
     def _logprobs(self, index: int, tokens: list[int], positions: Sequence[dict[int, Logprob] | None]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, position in zip(tokens, positions, strict=True):
-            own, top = position[token] if position else None, dict[str, float]()
-            for other, entry in likeliest(position or {}, None):
-                top.setdefault(self.token(other, entry), entry.logprob)  # parts of characters all read alike
+            own, top = (position[token], self._top(token, position)) if position else (None, None)
             spelled = self.token_bytes(token, own)
             within = bool(spelled) and spelled[0] in CONTINUATIONS
-            row = (self.token(token, own), own and own.logprob, top or None, max(self._offsets[index] - within, 0))
+            row = (self.token(token, own), own and own.logprob, top, max(self._offsets[index] - within, 0))
             for column, value in zip(columns.values(), row, strict=True):
                 column.append(value)
             self._offsets[index] += sum(byte not in CONTINUATIONS for byte in spelled)
         return columns
+
+    def _top(self, token: int, position: dict[int, Logprob]) -> dict[str, float]:
+        """The keys are texts, and parts of characters all read alike. All but one of those go by their ids instead."""
+        owners, top = {self.token(token, position[token]): token}, {}
+        for other, entry in likeliest(position, None):
+            text = self.token(other, entry)
+            top[text if owners.setdefault(text, other) == other else f"token_id:{other}"] = entry.logprob
+        return top
 
 
 class ChatWriter(Writer):

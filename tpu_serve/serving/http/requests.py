@@ -31,7 +31,7 @@ REFUSED: dict[str, tuple[Any, str]] = {  # the value that asks for nothing, and 
     "use_beam_search": (False, "use n"),
     "length_penalty": (1, "it belongs to beam search"),
     "suffix": ("", "write the model's fill-in-the-middle tokens into the prompt"),
-    "priority": (0, "requests are served in order of arrival"),
+    "priority": (0, "requests share the engine equally"),
     "bad_words": ([], "use logit_bias or structured_outputs"),
     "allowed_token_ids": (None, "use logit_bias or structured_outputs"),
     "logits_processors": ([], "use logit_bias or structured_outputs"),

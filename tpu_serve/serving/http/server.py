@@ -1,6 +1,7 @@
 """The routes on uvicorn."""
 
 import asyncio
+import ipaddress
 import socket
 import ssl
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,8 @@ from tpu_serve.serving.http.app import make_app
 from tpu_serve.serving.service import Service
 
 IDLE_CONNECTION_SECONDS = 75  # longer than clients keep theirs, so that none sends into one that is closing
+BACKLOG = 2**16 - 1  # the kernel lowers it to its own limit; a client that finds it full retries only after seconds
+ACCEPTS_PER_TURN = 32
 
 
 class _Connection(HttpToolsProtocol):
@@ -63,7 +66,8 @@ class HttpServer(uvicorn.Server):
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that never reads, with what waits for it
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
         config = uvicorn.Config(
-            make_app(service),
+            make_app(service, ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
+            backlog=BACKLOG,
             http=cast(Any, partial(_Connection, settings.client_timeout)),
             lifespan="off",
             ws="none",
@@ -79,6 +83,14 @@ class HttpServer(uvicorn.Server):
             ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
         )
         super().__init__(config)
+        self._listener = listener
+
+    async def serve_forever(self) -> None:
+        """libuv accepts one connection for each descriptor in a turn of the loop, so the listener gets several.
+
+        With one, a liveness probe behind a burst of connections would wait thousands of turns of a busy loop.
+        """
+        await self.serve([self._listener, *(self._listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # they are the drain's
