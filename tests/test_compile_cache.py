@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import jax
@@ -68,7 +67,7 @@ def test_what_is_damaged_is_compiled_anew(qwen, tmp_path):
         file.write_bytes(half if index % 4 or file.suffix == ".so" else half + b"\xff" + content[len(half) + 1 :])
     *counts, log = start(qwen, tmp_path, built_kernels=False)
     assert counts[::2] == [wanted, tokens]
-    assert "Compiling the CPU kernels" in log and "Error reading persistent compilation cache" in log
+    assert "Compiling the CPU kernels" in log and "was damaged, so it is compiled anew" in log
     assert start(qwen, tmp_path, built_kernels=False)[:3] == (wanted, wanted, tokens)
 
 
@@ -95,9 +94,9 @@ def test_an_unreadable_entry_is_replaced_by_the_start_that_meets_it(tmp_path, va
         assert done.stdout.split()[1:] == ["14", "21", "28", "35", "42"], done.stderr
         return int(done.stdout.split()[0]), done.stderr
 
-    assert hits_and_log() == (0, "")
+    assert [hits_and_log(), hits_and_log()] == [(0, ""), (5, "")]
     damages = [lambda _: b"", lambda data: data[:-9], lambda data: data[:99] + bytes(50) + data[149:]]
-    damages.append(lambda _: zlib.compress(b"well compressed, but no program"))
+    damages.append(lambda _: b"no program")
     for entry, damage in zip(sorted(tmp_path.rglob("*-cache"))[1:], damages, strict=True):
         entry.write_bytes(damage(entry.read_bytes()))
     hits, log = hits_and_log()

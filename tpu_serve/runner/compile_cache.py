@@ -1,11 +1,15 @@
 """Keeps compiled programs between starts, in JAX's persistent cache."""
 
-import functools
+import importlib
 import logging
 import os
+import sys
 import tempfile
+import zlib
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
+import filelock
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
@@ -16,7 +20,9 @@ MOST_BYTES = 4 * 2**30  # a limit also makes JAX lock the folder, which processe
 # A Pallas kernel embeds the paths of the Python files that called it, and so they enter the program's key. Of our own
 # files the path within the package is kept, and of others the name.
 INSTALL_PATH = r"^(.*/(?=tpu_serve/)|.*/)"
-COMPILER_LOGGER = "jax._src.compiler"  # where JAX reports the cache's hits and misses
+INTACT_LIST = "tpu-serve-intact"  # has a line for each entry that was found intact: its name, size and date
+# JAX compresses an entry with this module where it is installed, and otherwise with zlib.
+ZSTD_MODULE, ZSTD_MAGIC = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard", b"\x28\xb5\x2f\xfd"
 
 
 def keep_programs() -> None:
@@ -26,9 +32,13 @@ def keep_programs() -> None:
         return
     _default("jax_persistent_cache_min_compile_time_secs", 0, jaxs_own=1)
     _default("jax_hlo_source_file_canonicalization_regex", INSTALL_PATH, jaxs_own=None)
-    _replace_unreadable_entries()
-    if settings["jax_compilation_cache_dir"] is not None:
-        return
+    if settings["jax_compilation_cache_dir"] is None:
+        _use_own_folder()
+    if folder := jax.config.values["jax_compilation_cache_dir"]:
+        _drop_damaged(Path(folder))
+
+
+def _use_own_folder() -> None:
     folder = platformdirs.user_cache_path("tpu-serve") / "programs"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -43,35 +53,43 @@ def keep_programs() -> None:
     compilation_cache.reset_cache()  # JAX looks for the folder only at its first compile
 
 
-@functools.cache
-def _replace_unreadable_entries() -> None:
-    """JAX compiles a program whose entry it cannot read, but never overwrites that entry.
-
-    It names the entry only in the debug record of a miss, which comes between the read and the compile. An entry that
-    exists then is unreadable, and deleting it lets JAX write a good one. A start with a sound cache reads nothing more.
-    """
-    compiler = logging.getLogger(COMPILER_LOGGER)
-    own_level = compiler.level
-
-    def on_record(record: logging.LogRecord) -> bool:
-        if "CACHE MISS" in str(record.msg) and isinstance(record.args, tuple) and record.args:
-            _drop_entry(str(record.args[-1]))
-        return record.levelno >= (own_level or (compiler.parent or compiler).getEffectiveLevel())
-
-    compiler.addFilter(on_record)  # it passes on only the records that would have been shown without us
-    compiler.setLevel(logging.DEBUG)
-
-
-def _drop_entry(key: str) -> None:
-    if not (folder := jax.config.values["jax_compilation_cache_dir"]):
-        return
-    entry = Path(folder, f"{key}-cache")
+def _drop_damaged(folder: Path) -> None:
+    """JAX never overwrites an entry that it cannot read. Only entries that are new or have changed are read here."""
+    listing, intact = folder / INTACT_LIST, set[bytes]()
     try:
-        if entry.exists():
-            entry.unlink(missing_ok=True)
-            logger.warning("The cached program %s could not be read, so it was deleted and is compiled anew.", entry)
+        known = set(listing.read_bytes().splitlines()) if listing.exists() else set()
+        for entry in folder.glob("*-cache"):
+            with suppress(FileNotFoundError):  # another process has evicted it
+                status = entry.stat()
+                line = os.fsencode(f"{entry.name} {status.st_size} {status.st_mtime_ns}")
+                if line in known or not _is_damaged(_read(entry)):
+                    intact.add(line)
+                else:
+                    entry.unlink()
+                    logger.warning("The cached program %s was damaged, so it is compiled anew.", entry)
     except OSError as error:
-        logger.warning("The cached program %s can be neither read nor replaced (%s).", entry, error.strerror)
+        logger.warning("The cached programs cannot be checked or replaced (%s).", error)
+        return
+    if intact != known:
+        with suppress(OSError):  # the folder may be read-only
+            listing.write_bytes(b"\n".join(intact))
+
+
+def _read(entry: Path) -> bytes:
+    """Under the lock that JAX holds while it writes to a bounded cache."""
+    is_bounded = jax.config.values["jax_compilation_cache_max_size"] != -1
+    with filelock.FileLock(entry.with_name(".lockfile"), timeout=10) if is_bounded else nullcontext():
+        return entry.read_bytes()
+
+
+def _is_damaged(entry: bytes) -> bool:
+    try:
+        (importlib.import_module(ZSTD_MODULE) if entry.startswith(ZSTD_MAGIC) else zlib).decompress(entry)
+    except ImportError:  # it is another environment's
+        return False
+    except Exception:  # noqa: BLE001  (each module has an error type of its own)
+        return True
+    return False
 
 
 def _drop_unfinished(folder: Path) -> None:
