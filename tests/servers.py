@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import grpc
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 
@@ -71,6 +73,12 @@ class Server:
 
     def ready(self):
         self.logged("Ready.\n")
+        return self
+
+    def cap_memory(self, headroom=2**30):
+        """From now on it may allocate only so much more than it has."""
+        limit = psutil.Process(self.process.pid).memory_info().data + headroom
+        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (limit, limit))
         return self
 
     def stop(self):

@@ -1,10 +1,8 @@
 """Whatever a client sends, a real server answers it or refuses it as the client's fault."""
 
 import json
-import resource
 
 import grpc
-import psutil
 import pytest
 import schemathesis
 from fuzzing import fuzz
@@ -26,7 +24,6 @@ from tpu_serve.v1 import inference_pb2
 
 pytestmark = pytest.mark.slow
 
-HEADROOM = 2**30
 TEXTS = ["", "a", "tiny", "user", "assistant", "<think>", "</think>", "<|end|>", "潮\x00", "{{ x }}", "(", "[a-c]+"]
 TEXTS += ["{}", '{"type": "object"}', '{"$ref": "#"}', '{"messages": 1}', 'start: "a"', "data:image/png;base64,AAAA"]
 
@@ -36,9 +33,7 @@ def capped(qwen):
     """It may take only so much more memory than it has when it is ready."""
     flags = ["--served-model-name=tiny", "--tool-call-parser=glm45", "--reasoning-parser=qwen3", "--max-model-len=96"]
     with Server(qwen.folder, *flags, "--max-num-batched-tokens=16", "--max-num-queued-reqs=32") as server:
-        limit = psutil.Process(server.ready().process.pid).memory_info().data + HEADROOM
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, limit))
-        yield server
+        yield server.ready().cap_memory()
         server.wait_until_idle()
         (answer,) = server.client.generate(random_prompt(9), temperature=0, max_tokens=8, ignore_eos=True).choices
         assert answer.token_ids == qwen.greedy(random_prompt(9), 8)

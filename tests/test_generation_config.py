@@ -79,7 +79,9 @@ def test_the_fields_that_become_defaults(qwen):
 
 
 def test_no_field_of_transformers_passes_in_silence(log):
-    for name in transformers.GenerationConfig().to_dict().keys() - {"transformers_version", "_from_model_config"}:
+    harmless = {"transformers_version", "_from_model_config", "bos_token_id", "pad_token_id", "use_cache"}
+    harmless |= {"output_attentions", "output_hidden_states"}
+    for name in transformers.GenerationConfig().to_dict().keys() - harmless:
         log.clear()
         try:
             read({name: {"a": "value that no field takes"}})
@@ -90,7 +92,8 @@ def test_no_field_of_transformers_passes_in_silence(log):
 
 def test_ordinary_files_load_with_one_line_in_the_log(log):
     neutral = dict(num_beams=1, typical_p=1.0, no_repeat_ngram_size=0, min_length=0, bad_words_ids=None)
-    unused = dict(bos_token_id=1, pad_token_id=-1, max_length=4096, length_penalty=1.0, chat_format="chatml")
+    neutral |= dict(bos_token_id=1, pad_token_id=-1, use_cache=True)
+    unused = dict(max_length=4096, length_penalty=1.0, chat_format="chatml")
     assert read(neutral | unused | dict(transformers_version="4.51.0")).defaults == SamplingParams()
     (line,) = log.messages
     assert line.endswith(f": {', '.join(sorted(unused))}.")

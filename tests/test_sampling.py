@@ -108,6 +108,15 @@ def test_a_seed_fixes_the_output_in_any_batch_and_on_any_mesh(llm, wide):
     assert len({tuple(sampled(llm, [PROMPT], seed)) for seed in (11, 12, -11, 11 + 2**32, None, None)}) == 6
 
 
+def test_nearby_seeds_share_no_completion_and_the_first_does_not_depend_on_n(llm):
+    def sampled(seed, n):
+        outputs = run(llm, [PROMPT], temperature=5, seed=seed, n=n, max_tokens=12)[0].outputs
+        return [tuple(output.token_ids) for output in outputs]
+
+    assert len({*sampled(0, 4), *sampled(1, 4), *sampled(2, 4)}) == 12
+    assert sampled(1, 4)[:1] == sampled(1, 1)
+
+
 def test_each_position_has_its_own_noise(llm):
     assert len(set(run(llm, [PROMPT], temperature=1e9, seed=0, max_tokens=12)[0].outputs[0].token_ids)) > 8
 

@@ -1,8 +1,11 @@
 """Structured outputs in the Python API, judged by jsonschema and `re`. A random model obeys only if it is made to."""
 
+import itertools
 import json
 import re
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -12,6 +15,8 @@ import transformers
 from tiny import random_prompt
 
 from tpu_serve import RequestError, SamplingParams, StructuredOutputsParams
+from tpu_serve.engine import grammar
+from tpu_serve.engine.generation import Generation
 
 SCHEMA = dict(
     type="object",
@@ -48,6 +53,8 @@ def test_json(split, schema):
         (dict(regex=r"\d{2}/[é潮🌊]{30}"), "[0-9]{2}/[é潮🌊]{30}"),
         (dict(regex="a+"), "a+"),
         (dict(choice=["ebb", 'a "flow"\n', "🌊", "<|end|>"]), r'ebb|a "flow"\n|🌊|<\|end\|>'),
+        (dict(choice=["", "a", "ab"]), "|a|ab"),
+        (dict(choice=[f"option {i}" for i in range(5000)]), r"option ([1-9]\d{0,2}|[1-4]\d{3}|0)"),
         (dict(choice=["<|end|>"]), r"<\|end\|>"),
         (dict(grammar='start: "(" start ")" | "x"'), r"\(*x\)*"),
         (dict(grammar='root ::= digit "+" digit\ndigit ::= [0-9]'), r"\d\+\d"),
@@ -56,6 +63,47 @@ def test_json(split, schema):
 def test_other_forms(split, form, pattern):
     for output in outputs(split, form=form):
         assert re.fullmatch(pattern, output.text) and output.finish_reason == "stop"
+
+
+def test_a_choice_may_begin_with_another(llm):
+    end = dict(logit_bias={tiny.END: 2}, temperature=20, n=64)
+    assert {output.text for output in outputs(llm, form=dict(choice=["", "a", "ab", "b"]), **end)} == {
+        "",
+        "a",
+        "ab",
+        "b",
+    }
+
+
+@pytest.mark.parametrize(
+    ("n", "seconds", "fails_within"),
+    [(1, 0.0049, None), (1, 0.0075, 201), (32, 0.00049, None), (32, 0.0049, 4), (32, 0.6, 1)],
+)
+def test_the_completions_of_a_request_share_one_budget_for_their_grammar(llm, monkeypatch, n, seconds, fails_within):
+    """By a clock on which each token takes that many seconds, half of them for its mask."""
+    clock = itertools.count(step=seconds / 2)
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=clock.__next__))
+    prompt = {"prompt_token_ids": [1]}
+    params = SamplingParams(n=n, max_tokens=100, structured_outputs=dict(regex="a+"))
+    guides = [completion.guide for completion in Generation(llm._engine.intake.request(prompt, params)).completions]
+
+    def follow(steps):
+        for _ in range(steps):
+            for guide in guides:
+                guide.mask()
+            for guide in guides:
+                guide.accept(*llm.get_tokenizer().encode("a"))
+
+    with pytest.raises(RequestError, match="too long") if fails_within else nullcontext():
+        follow(fails_within or 500)
+    assert next(clock) < 3 or not fails_within or n == 1  # the masks stop as soon as the budget is spent
+
+
+def test_every_completion_of_a_slow_grammar_fails_by_name(llm):
+    found = outputs(llm, form=dict(grammar='start: s "!"\ns: s s | s s s | "a"'), logit_bias={0: -100}, n=16)
+    assert {output.finish_reason for output in found} <= {"error", "length"}
+    assert all("too long to follow" in output.stop_reason for output in found if output.finish_reason == "error")
+    assert found[-1].finish_reason == "error"
 
 
 def test_json_object(llm):

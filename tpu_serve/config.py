@@ -42,7 +42,7 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of activations. auto is bfloat16; float32 is the exact mode."""
     quantization: Literal["int8", "fp8"] | None = None
-    """Quantize a plain checkpoint while loading it."""
+    """Quantize a plain checkpoint's weights while loading it. Activations need quantize_activations too."""
     quantize_activations: bool | None = None
     """Multiply 8-bit weights by 8-bit activations. Unset, the checkpoint and the chip decide."""
     kv_cache_dtype: Literal["auto", "bfloat16", "float32", "fp8", "fp8_e4m3"] = "auto"
@@ -84,7 +84,7 @@ class EngineConfig(BaseModel):
     process_id: Annotated[Integer, Field(ge=0)] | None = None
     """This host's number. Host 0 serves, and the others follow it. Unset, $LWS_WORKER_INDEX."""
     seed: Annotated[Integer, Field(ge=0)] | None = 0
-    """Seeds the requests that bring no seed of their own."""
+    """Seeds the requests that bring no seed of their own. Unset, a server takes a random one."""
     skip_tokenizer_init: bool = False
     """Load no tokenizer: token ids in, token ids out."""
     revision: str | None = None
@@ -96,7 +96,7 @@ class EngineConfig(BaseModel):
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto takes the default sampling parameters from the model's generation_config.json; vllm keeps neutral ones."""
     override_generation_config: dict[str, Any] = {}
-    """Replaces default sampling parameters, under their names in generation_config.json."""
+    """Replaces defaults from generation_config.json. On a server, max_new_tokens here caps every request."""
     reasoning_parser: Literal["deepseek_r1", "qwen3", "glm45"] | None = None
     """The model thinks in <think> tags. Structured outputs begin after them, and a server sets the thought apart."""
     limit_mm_per_prompt: dict[Literal["image", "video"], Annotated[Integer, Field(ge=0)]] = {}

@@ -56,7 +56,17 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--additional-config=": ((), "each setting has a flag; see --quantization and --tensor-parallel-size"),
     "--config=": ((), "give the file's settings as flags"),
 }
-STORED_FORMATS = ("compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16")
+STORED_FORMATS = (
+    "compressed-tensors",
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "moe_wna16",
+    "auto-round",
+    "modelopt",
+    "fbgemm_fp8",
+)
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:

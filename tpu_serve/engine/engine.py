@@ -223,6 +223,8 @@ def _masks(chunks: list[Chunk[Completion]], works: list[Work]) -> dict[int, byte
 
 
 def _why_no_token(completion: Completion) -> TpuServeError:
+    if completion.guide and (overrun := completion.guide.overrun):
+        return overrun
     if completion.guide and completion.generated < completion.request.params.min_tokens:
         return RequestError("min_tokens forbids the only tokens that the structured output allows")
     logger.error("Request %s failed: no token has a finite logit.", completion.request.id)

@@ -35,7 +35,11 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "watermarking_config": (),
 }
 READ_APART = ("eos_token_id", "do_sample", "suppress_tokens")
-METADATA = ("transformers_version", "_from_model_config", "_commit_hash")
+# Most files have these, and none changes what transformers generates from one prompt, so the log leaves them out.
+METADATA = (
+    *("transformers_version", "_from_model_config", "_commit_hash"),
+    *("bos_token_id", "pad_token_id", "use_cache", "output_attentions", "output_hidden_states"),
+)
 
 
 class GenerationConfig:

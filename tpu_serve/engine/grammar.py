@@ -19,8 +19,7 @@ T = TypeVar("T")
 JSON_WHITESPACE = r"[ \n\t]{1,40}"  # without a bound, a small model can indent until max_tokens
 # Grammars are applied on the engine's thread, where their time delays every request. A usual token takes 0.1 ms.
 BURST_SECONDS, SECONDS_PER_STEP, LEAST_SECONDS_PER_TOKEN = 0.5, 0.005, 0.0005
-TOO_SLOW = "it takes too long to follow; make it less ambiguous"
-LIMITS = LLParserLimits(verbose_errors=False)
+LIMITS = LLParserLimits(initial_lexer_fuel=2**22, verbose_errors=False)  # enough for 2^20 characters of choices
 
 
 def lark_of(wanted: StructuredOutputsParams) -> str:
@@ -86,13 +85,17 @@ class Guide:
         self._matcher, self._budget = matcher.deep_copy(), budget
 
     def mask(self) -> bytes | None:
-        """There is none once the budget is spent, and `accept` then refuses whichever token is sampled."""
+        """There is none once the budget is spent. Whatever is then sampled, the output fails with `overrun`."""
         return None if self._budget.is_spent else self._budget.spend_on(self._matcher.compute_bitmask)
+
+    @property
+    def overrun(self) -> RequestError | None:
+        return _unenforceable("it takes too long to follow; make it less ambiguous") if self._budget.is_spent else None
 
     def accept(self, token: int) -> bool:
         """Whether the output is now complete. RequestError means that it never can be."""
-        if self._budget.is_spent:
-            raise _unenforceable(TOO_SLOW)
+        if overrun := self.overrun:
+            raise overrun
         self._budget.add_token()
         if not self._budget.spend_on(lambda: self._matcher.consume_token(token)):
             raise _unenforceable(self._matcher.get_error())

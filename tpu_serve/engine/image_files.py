@@ -4,9 +4,10 @@ import base64
 import binascii
 import http.client
 import io
+import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +20,8 @@ from tpu_serve.errors import RequestError
 FORMATS = ("PNG", "JPEG", "WEBP")
 MOST_PIXELS = 2**26
 MOST_BYTES, FETCH_SECONDS = 2**25, 10  # of an image behind a URL
+LARGE_PIXELS = 2**24  # larger images are decoded one at a time, since each takes hundreds of MB
+_large_image = threading.Lock()
 TURNS = dict(
     enumerate(
         ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
@@ -51,8 +54,15 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         if image.mode.startswith("I;16"):  # converting would clip it, not scale it
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image if image.mode in ("RGBA", "LA") else image.convert("RGBA")
+            on_white = Image.new("RGB", image.size, "white")
+            on_white.paste(image, mask=image)  # in place, since a copy of the largest image takes 256 MiB
+            return on_white
         return image.convert("RGB")
+
+
+def decoding_turn(image: Image.Image) -> AbstractContextManager[Any]:
+    return _large_image if image.width * image.height > LARGE_PIXELS else nullcontext()
 
 
 def resized(image: Image.Image, height: int, width: int) -> UInt8[np.ndarray, "height width 3"]:

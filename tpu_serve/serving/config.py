@@ -30,7 +30,7 @@ class ServerConfig(BaseModel):
     ssl_ca_certs: str | None = None
     """Require client certificates that these authorities signed."""
     allowed_origins: list[str] = []
-    """The web origins whose pages may call the server, as a JSON list."""
+    """The web origins whose pages may call the server, as a JSON list. A keyless server answers to their names."""
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the model's."""
     default_chat_template_kwargs: dict[str, Any] = {}

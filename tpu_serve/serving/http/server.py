@@ -38,12 +38,17 @@ class _Connection(HttpToolsProtocol):
         super().connection_lost(error)
 
     def data_received(self, data: bytes | memoryview) -> None:
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
-            self._timer = self._timer or self.loop.call_later(self._patience, self.transport.close)
-        super().data_received(bytes(data))  # uvicorn before 0.59 declares bytes only
-        if (self._header_bytes or 0) > limits.HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over the limit of {limits.HEADER_BYTES} bytes.")
+        data = bytes(data)  # uvicorn before 0.59 declares bytes only
+        while data and not self.transport.is_closing():
+            size = len(data)
+            if self._header_bytes is not None:  # the parser gets no more than the headers may still take
+                size = min(size, limits.HEADER_BYTES - self._header_bytes)
+                self._header_bytes += size
+                self._timer = self._timer or self.loop.call_later(self._patience, self.transport.close)
+            super().data_received(data[:size])
+            data = data[size:]
+            if self._header_bytes == limits.HEADER_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The headers are over the limit of {limits.HEADER_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
         self._header_bytes = None
