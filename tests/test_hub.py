@@ -18,7 +18,7 @@ from tpu_serve.checkpoint.folder import Folder
 
 NAME, COMMIT = "some/model", "a" * 40
 INFO, LISTING, HEADER, WEIGHTS = "info", "listing", "header", "weights"
-DROP = "drop"
+DROP, XET, STORAGE = "drop", "xet", "storage"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -28,11 +28,20 @@ class Handler(BaseHTTPRequestHandler):
         kind = LISTING if "/tree/" in path else INFO if path.startswith("/api/") else name
         if name == "model.safetensors":
             kind = HEADER if "Range" in self.headers else WEIGHTS
+        if path.startswith(f"/{STORAGE}"):
+            self.server.requests.append(STORAGE)
+            return self.reply(503, {})
+        if name == "xet-token":
+            grant = {"X-Xet-Cas-Url": f"{self.server.url}/{STORAGE}", "X-Xet-Access-Token": "made-up"}
+            return self.reply(200, grant | {"X-Xet-Token-Expiration": 2**33})
         self.server.requests.append(kind)
         failure = self.server.failures[kind].pop(0) if self.server.failures.get(kind) else None
         if failure == DROP:
             return
-        if failure:
+        if failure == XET:  # sends the client to a storage service, which is down
+            xet = {"X-Xet-Hash": "b" * 64, "X-Xet-Refresh-Route": f"{self.server.url}/xet-token"}
+            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag(files[name])}"'} | xet, files[name])
+        elif failure:
             self.reply(*failure)
         elif kind == INFO:
             siblings = [dict(rfilename=file) for file in files]
@@ -45,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag(files[name])}"'}, files[name])
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def reply(self, status, headers, body=b""):
         self.send_response(status)
@@ -68,7 +77,7 @@ def hub(qwen, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {file.name: file.read_bytes() for file in qwen.folder.iterdir()}
         server.failures, server.requests, server.pauses = {}, [], []
-        url = f"http://127.0.0.1:{server.server_port}"
+        url = server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
@@ -103,6 +112,20 @@ def test_a_passing_failure_is_retried_with_backoff(hub, step, failure, caplog):
     hub.failures[step] = [failure] * 5
     assert (fetch().path / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
     assert hub.pauses == [1, 2, 4, 8, 16] and "is retried in 16 s" in caplog.text
+
+
+def test_a_failure_of_the_xet_storage_is_retried_and_then_named(hub, monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    hub.failures[WEIGHTS] = [XET] * 7
+    with pytest.raises(CheckpointError, match=r"failed 6 times.*503"):
+        fetch()
+    assert (fetch().path / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+    assert hub.pauses == [1, 2, 4, 8, 16, 1] and STORAGE in hub.requests
 
 
 def test_a_sixth_failure_is_the_last(hub):
@@ -149,7 +172,8 @@ def test_a_gated_or_private_model_names_the_token(hub, monkeypatch, step, status
         ("adapter_config.json", dict(peft_type="LORA"), "some/model holds a LoRA"),
     ],
 )
-def test_a_side_file_on_the_hub_is_read_before_any_weight(hub, name, content, named):
+def test_a_side_file_on_the_hub_is_read_before_any_weight(hub, qwen_fp8, name, content, named):
+    hub.files["model.safetensors"] = (qwen_fp8.folder / "model.safetensors").read_bytes()
     hub.files[name] = json.dumps(content).encode()
     with pytest.raises(CheckpointError, match=named):
         LLM(NAME, **tiny.SMALL)

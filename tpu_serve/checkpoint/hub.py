@@ -10,12 +10,13 @@ from huggingface_hub import get_token
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
-    HTTPError,  # that of whichever HTTP library the hub's client uses
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
     SafetensorsParsingError,
+    XetDownloadError,
 )
+from huggingface_hub.utils import httpx  # whichever HTTP library the hub's client uses
 
 from tpu_serve.errors import CheckpointError
 
@@ -25,6 +26,8 @@ PAUSES = (1, 2, 4, 8, 16)  # seconds before each retry
 RETRIES_IF_UNREACHABLE = 2  # a mistyped folder, on a machine without a network, must still be refused in seconds
 LONGEST_PAUSE = 60  # however long the hub asks for
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+# hf_xet, which fetches most weights, reports a failure of its storage as a bare RuntimeError.
+TRANSFER_ERRORS = (httpx.HTTPError, ConnectionError, TimeoutError, XetDownloadError, RuntimeError)
 
 Result = TypeVar("Result")
 
@@ -37,7 +40,7 @@ def call_hub(call: Callable[[], Result], problem: str) -> Result:
             return call()
         except HFValidationError:
             raise CheckpointError(f"{problem}, nor is that the name of a model on the hub") from None
-        except (OSError, HTTPError, SafetensorsParsingError) as error:
+        except (OSError, SafetensorsParsingError, *TRANSFER_ERRORS) as error:
             # A cache miss is what the hub's client reports of any request that failed.
             cause = (isinstance(error, LocalEntryNotFoundError) and error.__cause__) or error
             reason = " ".join(str(cause).split("\n")[:3]).strip().rstrip(".") or type(cause).__name__
@@ -52,10 +55,10 @@ def call_hub(call: Callable[[], Result], problem: str) -> Result:
 def _pause(error: BaseException, retries: int) -> float | None:
     """How long to wait before the next try, or None if there is to be none."""
     unreachable = any(isinstance(each, socket.gaierror | ConnectionRefusedError) for each in _chain(error))
-    sent = isinstance(error, HTTPError | ConnectionError | TimeoutError) and not isinstance(error, OfflineModeIsEnabled)
+    sent = isinstance(error, TRANSFER_ERRORS) and not isinstance(error, OfflineModeIsEnabled)
     if not sent or retries >= (RETRIES_IF_UNREACHABLE if unreachable else len(PAUSES)):
         return None
-    if (response := getattr(error, "response", None)) is None:  # the connection failed
+    if (response := getattr(error, "response", None)) is None:  # the connection or the transfer failed
         return PAUSES[retries]
     if response.status_code not in PASSING_STATUSES:
         return None
