@@ -1,9 +1,11 @@
 """Reads files in few and large pieces, as a mounted bucket needs: there, each read may be a request of its own.
 
-A task says which bytes it will read. Tasks whose bytes lie side by side become one job, which fetches them at once and
-then runs the tasks, so that each of their own reads is a view of what is in memory already.
+A task says which bytes it will read. Tasks whose bytes lie side by side become one batch, which is fetched at once, so
+that each task's own reads are views of what is in memory already. A batch is usually one job for the threads. In a
+transposed layout every task of a matrix needs all of its bytes, so a large matrix has a job for each task instead.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
@@ -15,7 +17,7 @@ from jaxtyping import UInt8
 
 from tpu_serve.errors import CheckpointError
 
-JOB_BYTES = 2**24  # each thread holds this much, or else one task's bytes
+JOB_BYTES = 2**24  # each thread holds this much, or else shares one larger extent
 GAP_BYTES = 2**18  # reading this much that nobody needs costs less than another read
 
 Bytes = UInt8[np.ndarray, " bytes"]
@@ -39,11 +41,13 @@ def read(extent: Extent) -> Bytes:
     for held, data in _fetched.get():
         if held.start <= extent.start and extent.stop <= held.stop and held.file == extent.file:
             return data[extent.start - held.start : extent.stop - held.start]
-    return _fetch(extent)
+    data = _buffer(extent)
+    _fetch(extent.file, extent.start, data)
+    return data
 
 
 def jobs(tasks: Iterable[Task]) -> Iterator[Callable[[], None]]:
-    """They come in the order of the files, and together run every task."""
+    """Together they run every task. Memory is bounded if they start in this order, which is that of the files."""
     tasks = list(tasks)
     yield from (task.run for task in tasks if not task.extents)
     batch: list[Task] = []
@@ -52,27 +56,65 @@ def jobs(tasks: Iterable[Task]) -> Iterator[Callable[[], None]]:
         bulk = task.extents[0]
         joined = covered and _joined(covered, bulk)
         if batch and not (joined and (joined == covered or joined.stop - joined.start <= JOB_BYTES)):
-            yield partial(_run, batch)
+            yield from _Batch(batch).jobs()
             batch, joined = [], None
         batch.append(task)
         covered = joined or bulk
     if batch:
-        yield partial(_run, batch)
+        yield from _Batch(batch).jobs()
 
 
-def _run(tasks: list[Task]) -> None:
-    extents: list[Extent] = []
-    for extent in sorted({extent for task in tasks for extent in task.extents}):
-        if extents and (joined := _joined(extents[-1], extent)):
-            extents[-1] = joined
-        else:
-            extents.append(extent)
-    token = _fetched.set(tuple((extent, _fetch(extent)) for extent in extents))
-    try:
-        for task in tasks:
-            task.run()
-    finally:
-        _fetched.reset(token)
+class _Batch:
+    """Holds its tasks' bytes from the start of its first job to the end of its last."""
+
+    def __init__(self, tasks: list[Task]) -> None:
+        self._extents: list[Extent] = []
+        for extent in sorted({extent for task in tasks for extent in task.extents}):
+            if self._extents and (joined := _joined(self._extents[-1], extent)):
+                self._extents[-1] = joined
+            else:
+                self._extents.append(extent)
+        bulk = tasks[0].extents[0]
+        self._jobs = [[task] for task in tasks] if bulk.stop - bulk.start > JOB_BYTES else [tasks]
+        self._unfinished, self._lock = len(self._jobs), threading.Lock()
+        self._held: tuple[tuple[Extent, Bytes], ...] = ()
+        self._unread: dict[threading.Lock, Callable[[], None]] = {}  # each piece's read, by the lock that guards it
+
+    def jobs(self) -> Iterator[Callable[[], None]]:
+        return (partial(self._run, tasks) for tasks in self._jobs)
+
+    def _run(self, tasks: list[Task]) -> None:
+        token = _fetched.set(self._fetch_together())
+        try:
+            for task in tasks:
+                task.run()
+        finally:
+            _fetched.reset(token)
+            with self._lock:
+                self._unfinished -= 1
+                if not self._unfinished:
+                    self._held = ()
+
+    def _fetch_together(self) -> tuple[tuple[Extent, Bytes], ...]:
+        """A thread first reads the pieces that no other has taken, and then waits for the rest."""
+        with self._lock:
+            if not self._held:
+                self._held = tuple((extent, _buffer(extent)) for extent in self._extents)
+                self._unread = {
+                    threading.Lock(): partial(_fetch, extent.file, extent.start + at, data[at : at + JOB_BYTES])
+                    for extent, data in self._held
+                    for at in range(0, len(data), JOB_BYTES)
+                }
+        for blocking in (False, True):
+            for lock in self._unread.copy():
+                if lock.acquire(blocking):
+                    try:
+                        if fetch := self._unread.get(lock):
+                            fetch()
+                            del self._unread[lock]
+                    finally:
+                        lock.release()
+        return self._held
 
 
 def _joined(first: Extent, second: Extent) -> Extent | None:
@@ -82,13 +124,15 @@ def _joined(first: Extent, second: Extent) -> Extent | None:
     return Extent(first.file, first.start, max(first.stop, second.stop))
 
 
-def _fetch(extent: Extent) -> Bytes:
-    data = np.empty(extent.stop - extent.start, np.uint8)
+def _buffer(extent: Extent) -> Bytes:
+    return np.empty(extent.stop - extent.start, np.uint8)
+
+
+def _fetch(file: Path, start: int, into: Bytes) -> None:
     try:
-        with extent.file.open("rb") as stream:
-            stream.seek(extent.start)
-            if stream.readinto(data.data) < len(data):
-                raise CheckpointError(f"{extent.file} has been cut short since its header was read")
+        with file.open("rb") as stream:
+            stream.seek(start)
+            if stream.readinto(into.data) < len(into):
+                raise CheckpointError(f"{file} has been cut short since its header was read")
     except OSError as error:
-        raise CheckpointError(f"cannot read {extent.file}: {error.strerror or error}") from None
-    return data
+        raise CheckpointError(f"cannot read {file}: {error.strerror or error}") from None
