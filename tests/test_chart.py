@@ -268,6 +268,13 @@ def test_a_bucket_is_downloaded_in_parallel_into_a_bounded_cache(given_size, meg
         assert volumes["gke-gcsfuse-cache"]["emptyDir"] == dict(medium="Memory")
 
 
+def test_the_file_cache_can_be_turned_off():
+    for pod in pods_of(render(GROUP | dict(weights=dict(source="bucket", bucket="b", fileCacheGiB=0)))):
+        volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+        options = volumes["weights"]["csi"]["volumeAttributes"]["mountOptions"]
+        assert re.fullmatch(r"implicit-dirs,uid=\d+,gid=\d+", options) and "gke-gcsfuse-cache" not in volumes
+
+
 def test_text_stays_text():
     model, template = 'a: "b" #$(TPU_SERVE_API_KEY)', "--chat-template={{ $$ }}\n---\n$(HOME)"
     arguments = parse(command_of(pods_of(render(LEAST | dict(model=model, args=[template])))[0])[1:])

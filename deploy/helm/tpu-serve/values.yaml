@@ -33,7 +33,7 @@ weights:
     file-cache:max-parallel-downloads:-1,\
     file-cache:download-chunk-size-mb:10,\
     file-cache:cache-file-for-range-read:true"
-  fileCacheGiB: 0 # the size of that cache. 0 is a little under half of the host's memory
+  fileCacheGiB: null # the size of that cache. Unset, a little under half of the host's memory. 0 turns it off
 
 # Compiled programs, shared by all pods. With neither, each new pod compiles for itself.
 compileCache:

@@ -71,10 +71,15 @@ spec:
   volumes:
     {{- $owner := printf "uid=%d,gid=%d" (int $values.podSecurityContext.runAsUser) (int $values.podSecurityContext.runAsGroup) }}
     - name: weights
-      {{- $fileCache := printf "file-cache:max-size-mb:%d" (mul 1024 ($values.weights.fileCacheGiB | default $slice.fileCacheGiB)) }}
-      {{- $options := list $values.weights.mountOptions $fileCache $owner | compact | join "," }}
+      {{- $cacheGiB := int (ternary $slice.fileCacheGiB $values.weights.fileCacheGiB (kindIs "invalid" $values.weights.fileCacheGiB)) }}
+      {{- $options := list }}
+      {{- range splitList "," $values.weights.mountOptions }}
+      {{- if or $cacheGiB (not (hasPrefix "file-cache" .)) }}{{ $options = append $options . }}{{ end }}
+      {{- end }}
+      {{- if $cacheGiB }}{{ $options = append $options (printf "file-cache:max-size-mb:%d" (mul 1024 $cacheGiB)) }}{{ end }}
+      {{- $options = append $options $owner | compact | join "," }}
       {{- include "tpu-serve.volume" (merge (dict "readOnly" (ne $values.weights.source "hub") "options" $options) $values.weights) | nindent 6 }}
-    {{- if $values.weights.bucket }}
+    {{- if and $values.weights.bucket $cacheGiB }}
     - name: gke-gcsfuse-cache # GKE's sidecar keeps its file cache in the volume of this name
       emptyDir: {medium: Memory}
     {{- end }}
