@@ -96,6 +96,25 @@ def test_quantizing_is_for_the_weights_only(tmp_path, qwen, claims_activations):
     assert {row.arithmetic for row in rows if row.layer == "experts"} == {"int8 weights by bfloat16 activations"}
 
 
+@pytest.mark.parametrize(
+    ("stored", "quantization", "name", "content"),
+    [
+        (None, None, "adapter_config.json", dict(peft_type="LORA")),
+        (None, None, "quantize_config.json", dict(bits=4, group_size=128, desc_act=True)),
+        (None, "int8", "quantize_config.json", dict(bits=4, group_size=128, rotation="hadamard")),
+        (Awq(32), None, "quant_config.json", dict(w_bit=4, q_group_size=128)),
+    ],
+)
+def test_a_file_that_was_copied_unread_leaves_a_folder_usable(tmp_path, stored, quantization, name, content):
+    """Version 1 has also been written with every JSON file of the source, whatever it said."""
+    source = tiny.write(tmp_path / "source", "llama", stored=stored)
+    folder = convert(source, tmp_path / "out", quantization=quantization).folder
+    clean = forecast(str(folder), EngineConfig(), "v6e-1", False)
+    (folder / name).write_text(json.dumps(content))
+    report = forecast(str(folder), EngineConfig(), "v6e-1", False)
+    assert report.kernels == clean.kernels and [note for note in report.notes if name in note]
+
+
 def test_version_1_still_opens():
     """expected.json has what transformers made of its source."""
     want = json.loads((VERSION_1 / "expected.json").read_text())

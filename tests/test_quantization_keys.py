@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import tiny
+import torch
 from formats import Awq, Compressed, Fp8, Gptq, InverseFp8
 from full_size import AWQ, BLOCK_FP8, FP8, QWEN3_30B, write_config
 from servers import COMMAND
@@ -28,6 +29,7 @@ STORED = {
     "gptq v2": Gptq(4, 32, sym=False, version="gptq_v2"),
     "gptq, 8 bits in attention": WiderAttention(4, 32, sym=False),
     "fp8 by tensor": Fp8(),
+    "inverse fp8": InverseFp8("block", [32, 16]),
     "fp8 by channel": Compressed("float", "channel"),
     "fp8 by block": Compressed("float", "block", block_structure=[32, 32]),
 }
@@ -97,6 +99,12 @@ READ = {
         dict(quant_method="gptq", bits=4, group_size=32, sym=False),
         {"quantize_config.json": dict(bits=4, group_size=32, format="gptq_v2")},
     ),
+    "a file without a label": (
+        "inverse fp8",
+        dict(quant_method="fp8", weight_block_size=[32, 16]),
+        {"quantize_config.json": dict(bits=8, format="float8_e4m3fn", weight_scale_semantics="inverse")},
+    ),
+    "version": ("gptq v2", dict(quant_method="gptq", bits=4, group_size=32, sym=False, version="gptq_v2"), {}),
     "ModelOpt by tensor": ("fp8 by tensor", None, {"hf_quant_config.json": modelopt("FP8")}),
     "ModelOpt by channel": (
         "fp8 by channel",
@@ -116,6 +124,10 @@ def test_other_labels_of_a_layout_that_is_read(tmp_path, written, label):
     llm = model.llm()
     assert tiny.errors(model, llm, [12]).max() < EXACT
     assert not [note for note in llm.plan.notes if "unknown" in note or ".json" in note]
+
+
+def with_rule(**rule):
+    return GPTQ | dict(dynamic={".*o_proj": rule})
 
 
 def in_group(**changes):
@@ -141,6 +153,9 @@ def in_group(**changes):
         (AWQ | dict(dynamic={".*o_proj": dict(bits=8)}), "gives model.layers.0.self_attn.o_proj 8 bits"),
         (BLOCK_FP8 | dict(format="float8_e5m2"), "float8_e5m2"),
         (BLOCK_FP8 | dict(weight_scale_semantics="logarithm"), "weight_scale_semantics"),
+        (BLOCK_FP8 | dict(weight_scale_method="block"), "no weight_scale_semantics"),
+        (BLOCK_FP8 | dict(checkpoint_format="fp8", weight_scale_semantics=None), "no weight_scale_semantics"),
+        (BLOCK_FP8 | dict(meta=dict(quantizer=["gptqmodel:6.0.0"])), "no weight_scale_semantics"),
         (BLOCK_FP8 | dict(expert_dtype="fp4"), "expert_dtype"),
         (BLOCK_FP8 | dict(spinquant_config=dict(r4=True)), "spinquant_config"),
         (AUTO_ROUND | dict(rotation_config=dict(hadamard_type="hadamard")), "rotation_config"),
@@ -172,6 +187,16 @@ def test_a_key_that_cannot_be_honoured(tmp_path, section, named):
         (GPTQ, dict(quantize_config=GPTQ | dict(rotation="hadamard")), "quantize_config.json.*hadamard"),
         (GPTQ | dict(rotation=None), dict(quantize_config=GPTQ | dict(rotation="hadamard")), "hadamard"),
         (GPTQ | dict(format="gptq"), dict(quantize_config=GPTQ | dict(checkpoint_format="gptq_v2")), "says 'gptq_v2'"),
+        (AWQ, dict(quantize_config=dict(bits=4, rotation="hadamard")), "quantize_config.json.*hadamard"),
+        (GPTQ, dict(quantize_config=AUTO_ROUND | dict(rotation="hadamard")), "quantize_config.json.*hadamard"),
+        (FP8, dict(quantize_config=GPTQ | dict(dynamic={".*": dict(rotation="hadamard")})), "hadamard"),
+        (BLOCK_FP8, dict(quantize_config=BLOCK_FP8 | dict(weight_block_size=[64, 64])), r"size is \[128.*says \[64"),
+        (
+            with_rule(bits=4),
+            dict(quantize_config=with_rule(bits=8)),
+            "o_proj.bits is 4, but quantize_config.json says 8",
+        ),
+        (with_rule(bits=4), dict(quantize_config=with_rule(bits=4, rotation="hadamard")), "hadamard"),
     ],
 )
 def test_a_side_file_that_cannot_be_honoured(tmp_path, section, side_files, named):
@@ -179,8 +204,49 @@ def test_a_side_file_that_cannot_be_honoured(tmp_path, section, side_files, name
         described(tmp_path, section, **side_files)
 
 
-def test_a_side_file_of_another_method_is_skipped_with_a_note(tmp_path):
-    report = described(tmp_path, FP8, quantize_config=GPTQ)
+@pytest.mark.parametrize(
+    ("section", "stray"),
+    [
+        (GPTQ, dict(version="gemm", checkpoint_format="gptq")),
+        (GPTQ, dict(version="0.7.1", data_type="INT4", act_bits=8)),
+        (AWQ, dict(modules_to_not_convert="lm_head", dynamic={"-:.*mtp": False}, extra_config=[])),
+        (BLOCK_FP8, dict(format="float-quantized", scale_fmt="fp32", activation_scheme="per_token", dynamic=False)),
+        (BLOCK_FP8, dict(format="FP8_E4M3", expert_dtype="float8_e4m3fn")),
+        (FP8, dict(kv_cache_scheme={})),
+        (FP8, in_group(weights=dict(actorder="none")) | dict(kv_cache_scheme="fp8")),
+    ],
+)
+def test_a_spelling_that_changes_nothing(tmp_path, section, stray):
+    assert described(tmp_path, section | stray).kernels == described(tmp_path, section).kernels
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("content", [GPTQ | dict(desc_act=True), dict(bits=4, group_size=128), dict(unrelated=1)])
+def test_a_side_file_beside_plain_weights_is_skipped_with_a_note(tmp_path, qwen, content, quantization):
+    folder, config = qwen.edited(tmp_path / "model").folder, engine_config(dict(quantization=quantization))
+    (folder / "quantize_config.json").write_text(json.dumps(content))
+    report, clean = (forecast(str(each), config, "v6e-1", False) for each in (folder, qwen.folder))
+    assert report.kernels == clean.kernels
+    assert "Skipped quantize_config.json: the weights are not quantized." in report.notes
+
+
+def test_a_side_file_for_the_cache_alone_applies_to_plain_weights(tmp_path, qwen):
+    scales = {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}
+    folder = qwen.edited(tmp_path / "model", tensors=lambda tensors: tensors.update(scales)).folder
+    (folder / "hf_quant_config.json").write_text(json.dumps(modelopt(None, kv_cache_quant_algo="INT8")))
+    with pytest.raises(ConfigError, match="are for INT8"):
+        forecast(str(folder), engine_config(dict(kv_cache_dtype="fp8")), "v6e-1", False)
+
+
+def test_lists_of_plain_modules_add_up(tmp_path):
+    first, second = (GPTQ | dict(modules_to_not_convert=[name]) for name in ("self_attn", "experts"))
+    rows = described(tmp_path, first, quantize_config=second).kernels
+    assert not [row for row in rows if "int4" in row.arithmetic]
+
+
+@pytest.mark.parametrize("content", [GPTQ, dict(bits=4, group_size=128)])
+def test_a_side_file_of_another_method_is_skipped_with_a_note(tmp_path, content):
+    report = described(tmp_path, FP8, quantize_config=content)
     assert "Skipped quantize_config.json: config.json says that the method is compressed-tensors." in report.notes
 
 
@@ -189,6 +255,7 @@ def test_a_side_file_of_another_method_is_skipped_with_a_note(tmp_path):
     [
         (modelopt("FP8", exclude_modules=["*.self_attn.*"]), "attention projections"),
         (GPTQ | dict(modules_in_block_to_quantize=[["self_attn.q_proj", "k_proj", "v_proj"], ["o_proj"]]), "experts"),
+        (GPTQ | dict(modules_in_block_to_quantize=["self_attn.q_proj", "k_proj", "v_proj", "o_proj"]), "experts"),
         (AUTO_ROUND | dict(extra_config={"self_attn": dict(bits=16)}), "attention projections"),
     ],
 )

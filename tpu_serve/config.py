@@ -42,7 +42,7 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of activations. auto is bfloat16; float32 is the exact mode."""
     quantization: Literal["int8", "fp8"] | None = None
-    """Quantize a plain checkpoint's weights while loading it. Activations need quantize_activations too."""
+    """Quantize a plain checkpoint's weights, and not its activations, while reading it."""
     quantize_activations: bool | None = None
     """Multiply 8-bit weights by 8-bit activations. Unset, the checkpoint and the chip decide."""
     kv_cache_dtype: Literal["auto", "bfloat16", "float32", "fp8", "fp8_e4m3"] = "auto"

@@ -18,7 +18,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from tqdm.auto import tqdm
 
-from tpu_serve.checkpoint.contents import download, read_contents
+from tpu_serve.checkpoint.contents import download
 from tpu_serve.checkpoint.converted import MANIFEST, Entry, Manifest, is_converted, read_manifest
 from tpu_serve.checkpoint.description import read_description
 from tpu_serve.checkpoint.folder import INDEX, SMALL_FILES, Folder
@@ -47,7 +47,9 @@ def convert(model: str, out: Path, config: EngineConfig, overwrite: bool) -> Non
     if folder.path.resolve().is_relative_to(out):
         raise ConfigError(f"{out} is the model itself, or holds it; choose another folder")
     _check_target(out, overwrite)
-    description, contents = read_description(folder), read_contents(folder)
+    description = read_description(folder)
+    contents = description.contents
+    assert contents  # only dummy weights have none
     settings, family, stored = description.settings, description.family, description.quantization
     for note in description.notes:
         logger.warning(note)

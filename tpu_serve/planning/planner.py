@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from tpu_serve.checkpoint.contents import read_contents
 from tpu_serve.checkpoint.description import read_description
 from tpu_serve.checkpoint.folder import Folder
 from tpu_serve.checkpoint.formats.encoding import Quantization
@@ -34,10 +33,10 @@ class Planner:
     """Reads a model once, so that several layouts are quickly tried."""
 
     def __init__(self, folder: Folder, config: EngineConfig) -> None:
-        self.config, self._folder, description = config, folder, read_description(folder)
+        self.config, self._folder, description = config, folder, read_description(folder, config.load_format == "dummy")
         self.family, self.quantization, self._notes = description.family, description.quantization, description.notes
         _check_quantization(config, self.quantization)
-        self.contents = None if config.load_format == "dummy" else read_contents(folder)
+        self.contents = description.contents
         self._matcher = Matcher(self.contents, self.quantization)
         self._matched: dict[Any, tuple[Decoder, list[str]]] = {}
         self._backends: dict[str, Backend] = {}

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tpu_serve.checkpoint.formats.encoding import INPUTS, Encoding, Group, Layout, Quantization
-from tpu_serve.checkpoint.formats.keys import Keys, Method, words
+from tpu_serve.checkpoint.formats.keys import Keys, Lowered, Method, words
 from tpu_serve.validation import Count
 from tpu_serve.weight import FP8
 
@@ -44,7 +44,7 @@ class Weights(Numbers):
     symmetric: bool = True
     group_size: int | None = None
     block_structure: Annotated[tuple[Count, Count] | None, BeforeValidator(_pair)] = None
-    actorder: Literal["weight", "static", "group", "dynamic"] | bool = False
+    actorder: Annotated[str | bool, Lowered] = False  # a group index is checked as it loads, whatever this says
     dynamic: Literal[False] = False
     scale_dtype: Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_without_torch)] = "float32"
 
@@ -108,7 +108,7 @@ class CompressedTensors(Method):
     format: Format = "dense"
     config_groups: dict[str, ConfigGroup] = Field(default_factory=dict)
     ignore: list[str] | None = None
-    kv_cache_scheme: Numbers | None = None
+    kv_cache_scheme: Annotated[Numbers | str | None, BeforeValidator(lambda value: value or None)] = None
     transform_config: _Transforms | None = None
     sparsity_config: dict[str, Any] | None = None
 
@@ -123,7 +123,7 @@ class CompressedTensors(Method):
 
     def quantization(self) -> Quantization:
         groups = [each.group(each.weights, self.format) for each in self.config_groups.values() if each.weights]
-        cache_type = str(self.kv_cache_scheme or "FP8")
+        cache_type = str(self.kv_cache_scheme or "FP8").upper()
         return Quantization(groups, _patterns(self.ignore or []), cache_type, set(self.unknown_keys()))
 
 
@@ -138,14 +138,14 @@ def by_channel(dtype: str) -> dict[str, Any]:
     }
 
 
-def without_uncalibrated_activations(section: Any) -> Any:
-    """Some folders that `convert` quantized have its section with 8-bit activations added, which is no calibration."""
+def as_converted(section: Any) -> dict[str, Any] | None:
+    """`by_channel`'s section, if this is it. Some folders have it with 8-bit activations, which is no calibration."""
     for ours in map(by_channel, ("int8", FP8)):
         group = ours["config_groups"]["group_0"]
         claim = {"input_activations": group["weights"] | {"strategy": "token", "dynamic": True}}
-        if section == ours | {"config_groups": {"group_0": group | claim}}:
+        if section in (ours, ours | {"config_groups": {"group_0": group | claim}}):
             return ours
-    return section
+    return None
 
 
 def _patterns(names: list[str]) -> list[str]:

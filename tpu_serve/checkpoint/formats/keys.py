@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Set
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from tpu_serve.checkpoint.formats.encoding import Quantization
 from tpu_serve.errors import CheckpointError
@@ -30,9 +30,19 @@ REFUSED = {
     "super_group_size": "nests a second level of scales",
 }
 
+Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+def refusals(section: Mapping[str, Any], nested: bool = False) -> Iterator[str]:
+    for key, value in section.items():
+        if value and key in REFUSED:
+            yield f"{key} is {value!r:.80}, which {REFUSED[key]}"
+        elif nested and isinstance(value, dict):
+            yield from refusals(value, nested)
 
 
 class Keys(BaseModel):
@@ -57,9 +67,8 @@ class Keys(BaseModel):
     def _read(cls, section: Any) -> Any:
         if not isinstance(section, Mapping):
             return section
-        for key, problem in REFUSED.items():
-            if section.get(key) and key not in cls.model_fields:
-                raise ValueError(f"{key} is {section[key]!r:.80}, which {problem}")
+        for problem in refusals({key: value for key, value in section.items() if key not in cls.model_fields}):
+            raise ValueError(problem)
         return cls.respelled(section)
 
     def unknown_keys(self) -> Iterator[str]:

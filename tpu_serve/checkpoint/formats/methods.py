@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from tpu_serve.checkpoint.formats.encoding import INPUTS, OUTPUTS, Encoding, Group, Layout, Quantization
-from tpu_serve.checkpoint.formats.keys import Method, words
+from tpu_serve.checkpoint.formats.keys import Lowered, Method, words
 from tpu_serve.validation import Count
 from tpu_serve.weight import FP8
 
@@ -38,20 +38,27 @@ RECIPE = words("""
     act_data_type act_group_size act_sym act_dynamic
 """)
 SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
-FORMAT_SYNONYMS = {"checkpoint_format": "format", "version": "format"}
+FORMAT_SYNONYMS = {"checkpoint_format": "format"}
 WHOLE_NAME = re.compile(r"model\.[\w.]+(_proj|\.gate|\.w[123])")  # of one module, so it is no part of another's
 
-Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-E4m3 = Annotated[Literal["e4m3", "e4m3fn", "float8_e4m3fn", "fp8"], Lowered]
-Rules = dict[str, dict[str, Any]]
+
+def _flat(names: Any) -> list[Any]:
+    """Writers give one name, a list, or a list of lists."""
+    return [name for each in names for name in _flat(each)] if isinstance(names, list) else [names]
+
+
+Names = Annotated[list[str], BeforeValidator(lambda names: _flat(names or []))]
+Rule = Annotated[dict[str, Any], BeforeValidator(lambda rule: rule or {})]
+Rules = Annotated[dict[str, Rule], BeforeValidator(lambda rules: rules or {})]
+E4m3 = Annotated[str, Field(pattern=r"e4m3(fn)?$|^(fp8|float-quantized|naive-quantized)$"), Lowered]
 
 
 class _Ruled(Method):
     """The fields that choose modules are excluded from a dump, which so holds the numbers that a rule may replace."""
 
-    modules_to_not_convert: list[str] = Field([], exclude=True)
-    ignored_layers: list[str] = Field([], exclude=True)
-    modules_in_block_to_quantize: list[list[str]] = Field([], exclude=True)
+    modules_to_not_convert: Names = Field([], exclude=True)
+    ignored_layers: Names = Field([], exclude=True)
+    modules_in_block_to_quantize: Names = Field([], exclude=True)
     dynamic: Rules = Field({}, exclude=True)  # GPTQModel's rules, by pattern. The prefix -: leaves modules plain
     extra_config: Rules = Field({}, exclude=True)  # AutoRound's rules, by a module's name or by a part of it
 
@@ -76,7 +83,7 @@ class _Ruled(Method):
     def _plain(self) -> Iterator[str]:
         yield from (rf"(.*\.)?{re.escape(name)}(\.|$)" for name in self.modules_to_not_convert + self.ignored_layers)
         yield from (pattern[2:] for pattern in self.dynamic if pattern.startswith("-:"))
-        if chosen := [re.escape(name) for names in self.modules_in_block_to_quantize for name in names]:
+        if chosen := list(map(re.escape, self.modules_in_block_to_quantize)):
             yield f"(?!.*({'|'.join(chosen)}))"
 
     def _rules(self) -> Iterator[tuple[dict[str, Any], frozenset[str], list[str]]]:
@@ -95,27 +102,34 @@ class _Ruled(Method):
 
 
 class Fp8(_Ruled):
-    # 8-bit activations get a scale for each token at run time, whatever the writer chose for them.
+    # 8-bit activations get a scale for each token at run time, whatever the writer chose for them. The type of the
+    # weights' scales is read from their tensors.
     harmless = RECIPE | words("""
         group_size sym desc_act pack_dtype data_type packing_format dequantize modules_to_convert weight_per_tensor
-        act_bits act_per_tensor activation_scale_ub kv_cache_scheme
+        act_bits act_per_tensor activation_scale_ub kv_cache_scheme scale_fmt
     """)
 
     bits: Literal[8] = 8
     fmt: E4m3 = "e4m3"
     format: E4m3 = "e4m3"
-    checkpoint_format: E4m3 = "e4m3"
-    expert_dtype: Literal["fp8"] = "fp8"
-    scale_fmt: Literal["float", "ue8m0"] = "float"  # the second are powers of two, which floats hold exactly
-    activation_scheme: Annotated[Literal["dynamic", "static", "none"], Lowered] = "dynamic"
+    checkpoint_format: E4m3 | None = None
+    expert_dtype: E4m3 = "fp8"
+    activation_scheme: Annotated[str, Lowered] = "dynamic"
     weight_block_size: tuple[Count, Count] | None = None
     weight_scale_method: Literal["tensor", "row", "block"] | None = None
-    weight_scale_semantics: Literal["multiplier", "inverse"] = "multiplier"
+    weight_scale_semantics: Literal["multiplier", "inverse"] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.weight_scale_method == "block" and not self.weight_block_size:
             raise ValueError("the weight_scale_method 'block' needs a weight_block_size")
+        meta = str((self.model_extra or {}).get("meta")).lower()
+        by_gptqmodel = self.weight_scale_method or self.checkpoint_format or "gptqmodel" in meta
+        if by_gptqmodel and not self.weight_scale_semantics:
+            raise ValueError(
+                "it has GPTQModel's keys but no weight_scale_semantics, and GPTQModel's scales may divide or multiply; "
+                "set that key to 'inverse', GPTQModel's default, or to 'multiplier'"
+            )
         return self
 
     def encodings(self) -> list[Encoding]:
@@ -139,8 +153,8 @@ class _Packed(_Ruled):
     bits: Literal[4, 8]
     group_size: Annotated[int, Field(ge=-1)]
     pack_dtype: Literal["int32", "torch.int32"] = "int32"
-    data_type: Annotated[str, Field(pattern=r"^(opt_)?(rtn_)?int(_a?sym)?$")] = "int"
-    act_bits: Literal[16, 32] = 16
+    data_type: Annotated[str, Field(pattern=r"^(opt_)?(rtn_)?u?int[48]?(_a?sym)?$"), Lowered] = "int"
+    act_bits: Literal[8, 16, 32] = 16  # activations stay wide, as with compressed-tensors' W4A8
     desc_act: bool = False
     static_groups: bool = False
     sym: bool = True
@@ -172,7 +186,7 @@ class _Packed(_Ruled):
 
 
 class Awq(_Packed):
-    spellings: ClassVar = SYNONYMS | FORMAT_SYNONYMS
+    spellings: ClassVar = SYNONYMS | FORMAT_SYNONYMS | {"version": "format"}
 
     bits: Literal[4]
     format: Annotated[Literal["gemm"], Lowered] = "gemm"
@@ -199,6 +213,14 @@ class Gptq(_Packed):
     spellings: ClassVar = SYNONYMS | FORMAT_SYNONYMS
 
     format: Annotated[Literal["gptq", "gptq_v2"], Lowered] = "gptq"
+
+    @classmethod
+    def respelled(cls, section: Mapping[str, Any]) -> dict[str, Any]:
+        """The key version may name the format, but is more often a writer's own version or AWQ's gemm."""
+        found = super().respelled(section)
+        if str(found.get("version")).lower().startswith("gptq"):
+            return super().respelled({"checkpoint_format": found.pop("version")} | found)
+        return found
 
     @property
     def layout(self) -> Layout:
