@@ -241,6 +241,69 @@ def test_two_large_calls_settle_on_half_of_the_slots_each():
     assert scheduler.preemptions == 4
 
 
+def run_for(scheduler, steps):
+    return sum(step(scheduler) for _ in range(steps))
+
+
+def test_no_sequence_is_preempted_for_a_prompt_that_still_would_not_fit():
+    scheduler = Scheduler(400, 16, 64, 512, True)
+    add_call(scheduler, [1] * 3000)
+    add_call(scheduler, *[[2] * 20] * 32)
+    run_for(scheduler, 10)
+    add_call(scheduler, [3] * 3500)
+    run_for(scheduler, 10)
+    assert (len(scheduler.running), scheduler.preemptions) == (33, 0)
+
+
+def test_a_call_uses_the_slots_that_a_waiting_long_prompt_cannot():
+    scheduler = Scheduler(10_000, 16, 64, 256, True)
+    for token in (1, 2):
+        add_call(scheduler, [token] * 30_000)
+    step(scheduler)
+    assert steps_to_first_token(scheduler, add_call(scheduler, *[[3] * 5] * 16)[-1]) == 1
+
+
+def test_a_short_prompt_passes_a_long_one_that_was_preempted():
+    scheduler = Scheduler(380, 16, 64, 512, True)
+    for token in (1, 2):
+        add_call(scheduler, [token] * 3000)
+    while not scheduler.preemptions:
+        step(scheduler)
+    assert steps_to_first_token(scheduler, *add_call(scheduler, [3] * 5)) == 1
+
+
+def test_when_pages_run_out_the_largest_call_gives_way():
+    scheduler = Scheduler(500, 16, 128, 512, True)
+    add_call(scheduler, *[[1] * 20] * 128)
+    run_for(scheduler, 60)
+    (newcomer,) = add_call(scheduler, [2] * 1000)
+    steps_to_first_token(scheduler, newcomer)
+    run_for(scheduler, 200)
+    assert len(newcomer.tokens) == 1201
+
+
+def test_a_trickle_of_short_requests_does_not_have_a_sequence_recomputed_each_time():
+    scheduler = Scheduler(10_000, 16, 4, 512, False)
+    add_call(scheduler, *([token] * 4000 for token in range(4)))
+    run_for(scheduler, 40)
+    computed = 0
+    for _ in range(20):
+        (short,) = add_call(scheduler, [9] * 5)
+        computed += run_for(scheduler, 2)
+        assert len(short.tokens) == 7
+        scheduler.remove(short)
+        computed += run_for(scheduler, 10)
+    assert computed < 2 * 4000
+
+
+def test_a_prompt_does_not_wait_for_a_shared_prefix_that_is_not_being_computed():
+    scheduler = Scheduler(10_000, 16, 64, 512, True)
+    for prompt in ([1] * 30_000, [7] * 1000 + [2] * 28_000, [3] * 20_000):
+        add_call(scheduler, prompt)
+        step(scheduler)
+    assert steps_to_first_token(scheduler, *add_call(scheduler, [7] * 1000 + [4] * 5)) <= 4
+
+
 def test_sequences_are_dealt_over_the_steps_in_flight():
     scheduler = Scheduler(64, 4, 8, 8, True, stages=3)
     for token in range(6):

@@ -1,10 +1,8 @@
 """Structured outputs in the Python API, judged by jsonschema and `re`. A random model obeys only if it is made to."""
 
-import itertools
 import json
 import re
 import shutil
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import jsonschema
@@ -16,7 +14,6 @@ from tiny import random_prompt
 
 from tpu_serve import RequestError, SamplingParams, StructuredOutputsParams
 from tpu_serve.engine import grammar
-from tpu_serve.engine.generation import Generation
 
 SCHEMA = dict(
     type="object",
@@ -75,35 +72,46 @@ def test_a_choice_may_begin_with_another(llm):
     }
 
 
-@pytest.mark.parametrize(
-    ("n", "seconds", "fails_within"),
-    [(1, 0.0049, None), (1, 0.0075, 201), (32, 0.00049, None), (32, 0.0049, 4), (32, 0.6, 1)],
-)
-def test_the_completions_of_a_request_share_one_budget_for_their_grammar(llm, monkeypatch, n, seconds, fails_within):
-    """By a clock on which each token takes that many seconds, half of them for its mask."""
-    clock = itertools.count(step=seconds / 2)
-    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=clock.__next__))
-    prompt = {"prompt_token_ids": [1]}
-    params = SamplingParams(n=n, max_tokens=100, structured_outputs=dict(regex="a+"))
-    guides = [completion.guide for completion in Generation(llm._engine.intake.request(prompt, params)).completions]
+@pytest.fixture
+def clock(monkeypatch):
+    """By it, each token takes `clock.seconds_a_token`: half for its mask, and half for accepting it."""
 
-    def follow(steps):
-        for _ in range(steps):
-            for guide in guides:
-                guide.mask()
-            for guide in guides:
-                guide.accept(*llm.get_tokenizer().encode("a"))
+    def thread_time():
+        clock.readings += 1
+        return clock.readings * clock.seconds_a_token / 2
 
-    with pytest.raises(RequestError, match="too long") if fails_within else nullcontext():
-        follow(fails_within or 500)
-    assert next(clock) < 3 or not fails_within or n == 1  # the masks stop as soon as the budget is spent
+    clock = SimpleNamespace(readings=0, thread_time=thread_time, seconds_a_token=0)
+    monkeypatch.setattr(grammar, "time", clock)
+    return clock
 
 
-def test_every_completion_of_a_slow_grammar_fails_by_name(llm):
-    found = outputs(llm, form=dict(grammar='start: s "!"\ns: s s | s s s | "a"'), logit_bias={0: -100}, n=16)
-    assert {output.finish_reason for output in found} <= {"error", "length"}
-    assert all("too long to follow" in output.stop_reason for output in found if output.finish_reason == "error")
-    assert found[-1].finish_reason == "error"
+@pytest.mark.parametrize(("seconds", "ending"), [(0.0049, "length"), (0.02, "error")])
+def test_a_grammar_may_take_5_ms_a_token(llm, clock, seconds, ending):
+    clock.seconds_a_token = seconds
+    (output,) = outputs(llm, form=dict(regex="a{200}"), n=1)
+    assert output.finish_reason == ending
+
+
+@pytest.mark.parametrize(("seconds", "ending"), [(0.49, "length"), (0.51, "error")])
+def test_a_grammar_may_take_half_a_second_at_once(llm, clock, seconds, ending):
+    clock.seconds_a_token = seconds  # the first token is accepted, and the second's mask computed
+    assert outputs(llm, form=dict(regex="aaa"), n=1, max_tokens=2)[0].finish_reason == ending
+
+
+def test_n_does_not_multiply_the_time_that_a_slow_grammar_takes(llm, clock):
+    clock.seconds_a_token = 0.1
+    found = outputs(llm, form=dict(regex="a{200}"), n=32)
+    assert all("too long to follow" in output.stop_reason for output in found)
+    assert clock.readings // 2 * 0.05 < 1
+
+
+def test_the_sequences_of_a_costly_grammar_take_turns_and_are_unchanged(llm, clock):
+    params = SamplingParams(n=4, seed=0, max_tokens=6, structured_outputs=dict(regex="[a-z]{200}"))
+    want = [output.text for output in llm.generate("a", params, use_tqdm=False)[0].outputs]
+    clock.seconds_a_token = 0.03  # two masks use up a step's time
+    steps = [piece.outputs for piece in llm.stream("a", params)]
+    assert max(map(len, steps[1:])) == 2
+    assert ["".join(own.text for step in steps for own in step if own.index == i) for i in range(4)] == want
 
 
 def test_json_object(llm):

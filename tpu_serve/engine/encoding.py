@@ -2,12 +2,13 @@
 
 import itertools
 import secrets
+import sys
 from collections.abc import Iterable, Iterator
 
 import tokenizers
 
 from tpu_serve.engine.control_tokens import RenderedChat
-from tpu_serve.engine.windows import spans
+from tpu_serve.engine.windows import LONGEST_WINDOW, spans
 
 
 class TextEncoder:
@@ -15,6 +16,7 @@ class TextEncoder:
 
     def __init__(self, core: tokenizers.Tokenizer) -> None:
         self._added = dict(sorted(core.get_added_tokens_decoder().items()))
+        self._all_added = "\0".join(token.content for token in self._added.values())
         self._whole = _with_added_tokens(core, self._added.values())
         self._whole.encode_special_tokens = core.encode_special_tokens
         # Whether a tokenizer puts a space before a text can depend on whether an added token precedes it, and on
@@ -29,10 +31,16 @@ class TextEncoder:
         self.suffix: list[int] = sample.ids[own[-1] + 1 :]
 
     def raw(self, text: str, stop_at: int) -> list[int]:
+        if len(text) <= LONGEST_WINDOW:
+            return self._whole.encode_batch_fast([text])[0].ids[:stop_at]  # unlike `encode`, it lets other threads run
         return [token for token, _, _ in itertools.islice(spans(self._whole, text), stop_at)]
 
     def chat(self, chat: RenderedChat, stop_at: int) -> list[int]:
         """Tokenizes as `raw` does, but redoes each run between added tokens that has an untrusted control token."""
+        if len(chat.text) <= LONGEST_WINDOW:  # finding where the tokens lie would take as long again
+            ordinary = self.raw(chat.text, sys.maxsize)
+            if all(self._are_trusted(token, ordinary, chat) for token in self._added.keys() & set(ordinary)):
+                return ordinary[:stop_at]
         tokens: list[int] = []
         run_index, run_start, stand_in, untrusted = 0, 0, "", False
 
@@ -56,6 +64,18 @@ class TextEncoder:
             tokens.append(token)
         end_run(len(chat.text), strip=False)
         return tokens[:stop_at]
+
+    def _are_trusted(self, token: int, tokens: list[int], chat: RenderedChat) -> bool:
+        """Whether counting alone shows that no untrusted text spells this added token.
+
+        That needs a token which is matched wherever its text stands, so that the template's own account for them all.
+        """
+        added = self._added[token]
+        if added.content not in chat.control_tokens:
+            return True
+        if added.normalized or added.single_word or self._all_added.count(added.content) > 1:
+            return False
+        return tokens.count(token) == chat.masked.count(added.content)
 
     def _as_text(self, stand_in: str, text: str, control_tokens: frozenset[str]) -> Iterator[int]:
         text = stand_in + text

@@ -86,11 +86,20 @@ class Engine:
         if self._interrupted:
             self._start_over()
         self._interrupted = True  # until the end of this step, whatever is raised and wherever
+        self._pace_grammars()
         while self._has_room() and (chunks := self.scheduler.schedule(self.plan.runs_ahead)):
             self._flights.append(self._launch(chunks))
         advanced = self._commit(self._flights.popleft()) if self._flights else []
         self._interrupted = False
         return advanced
+
+    def _pace_grammars(self) -> None:
+        """Computes masks, oldest first, and pauses the sequences whose call has used up its time in this step."""
+        guided = [(own, own.guide) for own in self.scheduler.running if own.guide and not own.in_flight]
+        for _, guide in guided:
+            guide.budget.seconds_in_step = 0.0
+        for completion, guide in guided:
+            completion.is_paused = not guide.prepare()
 
     def _has_room(self) -> bool:
         runs_ahead = self.plan.runs_ahead and not any(flight.is_awaited for flight in self._flights)
@@ -219,12 +228,10 @@ def _draft(chunk: Chunk[Completion]) -> list[int]:
 
 def _masks(chunks: list[Chunk[Completion]], works: list[Work]) -> dict[int, bytes]:
     drawing = (chunk.sequence for chunk, work in zip(chunks, works, strict=True) if work.draw)
-    return {own.slot or 0: mask for own in drawing if own.guide and (mask := own.guide.mask())}
+    return {completion.slot or 0: completion.guide.mask() for completion in drawing if completion.guide}
 
 
 def _why_no_token(completion: Completion) -> TpuServeError:
-    if completion.guide and (overrun := completion.guide.overrun):
-        return overrun
     if completion.guide and completion.generated < completion.request.params.min_tokens:
         return RequestError("min_tokens forbids the only tokens that the structured output allows")
     logger.error("Request %s failed: no token has a finite logit.", completion.request.id)

@@ -22,8 +22,12 @@ class Generation:
     """It is apart from the request so that there is no cycle, which would keep images until a full collection."""
 
     def __init__(self, request: Request, grammar_budget: GrammarBudget | None = None) -> None:
-        self.request, grammar_budget = request, grammar_budget or GrammarBudget(request.params.n)
-        self.completions = [Completion(request, index, grammar_budget) for index in range(request.params.n)]
+        self.request = request
+        self.completions = [Completion(request, index) for index in range(request.params.n)]
+        if request.matcher:
+            first_mask, grammar_budget = request.matcher.compute_bitmask(), grammar_budget or GrammarBudget()
+            for completion in self.completions:
+                completion.guide = Guide(request.matcher, first_mask, grammar_budget)
 
     @property
     def finished(self) -> bool:
@@ -38,13 +42,13 @@ class Generation:
 
 
 class Completion(Sequence):
-    def __init__(self, request: Request, index: int, grammar_budget: GrammarBudget) -> None:
+    def __init__(self, request: Request, index: int) -> None:
         most_tokens = len(request.prompt) + request.max_tokens
         super().__init__(list(request.prompt), request.cache_salt, request.image_marks, most_tokens)
         self.request, self.index, self.seed = request, index, _seed(request.seed, index)
         self.draw: bytes | None = None  # its sampling settings, as a step wants them
         self.lookup: Lookup | None = None  # if it gets drafts
-        self.guide = Guide(request.matcher, grammar_budget) if request.matcher else None
+        self.guide: Guide | None = None  # if it follows a grammar
         self._detokenizer = request.tokenizer and Detokenizer(
             request.tokenizer.in_context, request.prompt, request.params, request.hidden_tokens
         )

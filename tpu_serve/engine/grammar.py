@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -18,7 +19,9 @@ T = TypeVar("T")
 
 JSON_WHITESPACE = r"[ \n\t]{1,40}"  # without a bound, a small model can indent until max_tokens
 # Grammars are applied on the engine's thread, where their time delays every request. A usual token takes 0.1 ms.
-BURST_SECONDS, SECONDS_PER_STEP, LEAST_SECONDS_PER_TOKEN = 0.5, 0.005, 0.0005
+BURST_SECONDS, SECONDS_PER_TOKEN = 0.5, 0.005  # an output that takes more fails
+CALL_SECONDS_PER_STEP = 0.02  # a call that takes more has fewer of its sequences decoded
+TOO_SLOW = "it takes too long to follow; make it less ambiguous"
 LIMITS = LLParserLimits(initial_lexer_fuel=2**22, verbose_errors=False)  # enough for 2^20 characters of choices
 
 
@@ -57,51 +60,52 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+@dataclass
 class GrammarBudget:
-    """The time that applying a grammar may take. All sequences of a call share it, so `n` does not multiply it."""
+    """All sequences of a call share it, so that `n` does not multiply the time that a grammar takes from others."""
 
-    def __init__(self, sequences: int) -> None:
-        self._seconds_left = BURST_SECONDS
-        self._seconds_per_token = max(SECONDS_PER_STEP / sequences, LEAST_SECONDS_PER_TOKEN)
-
-    @property
-    def is_spent(self) -> bool:
-        return self._seconds_left < 0
-
-    def spend_on(self, work: Callable[[], T]) -> T:
-        began = time.thread_time()
-        result = work()
-        self._seconds_left -= time.thread_time() - began
-        return result
-
-    def add_token(self) -> None:
-        self._seconds_left = min(self._seconds_left + self._seconds_per_token, BURST_SECONDS)
+    seconds_in_step: float = 0.0
+    overrun: bool = False  # once one output has been too slow, all of them fail
 
 
 class Guide:
     """Follows one output through its grammar."""
 
-    def __init__(self, matcher: LLMatcher, budget: GrammarBudget) -> None:
-        self._matcher, self._budget = matcher.deep_copy(), budget
+    def __init__(self, matcher: LLMatcher, first_mask: bytes, budget: GrammarBudget) -> None:
+        self.budget, self._matcher, self._seconds_left = budget, matcher.deep_copy(), BURST_SECONDS
+        self._first_mask = first_mask
+        self._mask: bytes | None = first_mask
 
-    def mask(self) -> bytes | None:
-        """There is none once the budget is spent. Whatever is then sampled, the output fails with `overrun`."""
-        return None if self._budget.is_spent else self._budget.spend_on(self._matcher.compute_bitmask)
+    def prepare(self) -> bool:
+        """Computes the next mask if the call has time left in this step, and returns whether it is ready."""
+        if self._mask is None and self.budget.seconds_in_step >= CALL_SECONDS_PER_STEP:
+            return False
+        return bool(self.mask())
 
-    @property
-    def overrun(self) -> RequestError | None:
-        return _unenforceable("it takes too long to follow; make it less ambiguous") if self._budget.is_spent else None
+    def mask(self) -> bytes:
+        if self._mask is None:  # after an overrun any will do, as its token is refused
+            self._mask = self._first_mask if self.budget.overrun else self._timed(self._matcher.compute_bitmask)
+        return self._mask
 
     def accept(self, token: int) -> bool:
         """Whether the output is now complete. RequestError means that it never can be."""
-        if overrun := self.overrun:
-            raise overrun
-        self._budget.add_token()
-        if not self._budget.spend_on(lambda: self._matcher.consume_token(token)):
+        if self.budget.overrun:
+            raise _unenforceable(TOO_SLOW)
+        self._mask, self._seconds_left = None, min(self._seconds_left + SECONDS_PER_TOKEN, BURST_SECONDS)
+        if not self._timed(lambda: self._matcher.consume_token(token)):
             raise _unenforceable(self._matcher.get_error())
         if self._matcher.is_stopped() and not self._matcher.is_accepting():
             raise _unenforceable("it leads to a dead end")
         return self._matcher.is_stopped()
+
+    def _timed(self, work: Callable[[], T]) -> T:
+        began = time.thread_time()
+        result = work()
+        seconds = time.thread_time() - began
+        self._seconds_left -= seconds
+        self.budget.seconds_in_step += seconds
+        self.budget.overrun |= self._seconds_left < 0
+        return result
 
 
 class Grammars:

@@ -32,12 +32,13 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
-    def can_acquire(self, cached: Sequence[int], fresh: int) -> bool:
-        return fresh + sum(page in self.free for page in cached) <= len(self.free)
+    def shortfall(self, cached: Sequence[int], fresh: int) -> int:
+        """How many more pages would have to be free for `acquire`."""
+        return fresh + sum(page in self.free for page in cached) - len(self.free)
 
     def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
         """Holds the cached pages and as many fresh ones, or nothing if too few are free."""
-        if not self.can_acquire(cached, fresh):
+        if self.shortfall(cached, fresh) > 0:
             return None
         for page in cached:
             self.free.pop(page, None)

@@ -19,6 +19,8 @@ class Sequence:
     page_keys: list[bytes] = field(default_factory=list)
     slot: int | None = None  # its row in the devices' per-sequence state, while it runs
     in_flight: int = 0  # its chunks that are scheduled, but not yet completed
+    is_paused: bool = False  # it keeps its slot, but is not decoded
+    preempted_at: int | None = None  # the step
     cached_tokens: int | None = None  # how many the prefix cache supplied when it first ran
 
     @property

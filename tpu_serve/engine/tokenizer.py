@@ -5,6 +5,7 @@ import inspect
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,8 @@ class Tokenizer:
         added = self.core.get_added_tokens_decoder()
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_tokens = frozenset(index for index, token in added.items() if token.special)
-        self._special_texts = frozenset(token.content for token in added.values() if token.special)
+        special = frozenset(token.content for token in added.values() if token.special)
+        self._control_tokens = lru_cache(8)(partial(ControlTokens, self.added_tokens, special))  # by template
         self._encoder, self.in_context = TextEncoder(self.core), ContextDecoder(self.core)
 
     def encode(
@@ -108,7 +110,7 @@ class Tokenizer:
             )
             return rendered[0]
 
-        control_tokens = ControlTokens(self.added_tokens, self._special_texts, template)
+        control_tokens = self._control_tokens(template)
         try:
             conversation = [for_template(message, template) for message in messages]
             return control_tokens.render(render, conversation, variables.get("documents"))

@@ -4,7 +4,8 @@ A call is everything that a caller asked for at once: all of its prompts, times 
 Among calls, the one with the fewest running sequences is first in line, and ties go to the oldest.
 
 A call with nothing running may overtake the first in line if it has less to prefill. So that short prompts cannot
-starve a long one, those that overtake it may together be only as long as it is.
+starve a long one, those that overtake it may together be only as long as it is. A call that is already running may use
+whatever those with nothing running cannot, because they can take it back.
 """
 
 import itertools
@@ -17,6 +18,8 @@ from operator import attrgetter
 from typing import Generic, NamedTuple
 
 from tpu_serve.engine.sequence import S
+
+CANDIDATES = 4  # the calls of each kind that are offered a turn, which bounds a step's work however many wait
 
 
 @dataclass(eq=False)
@@ -45,8 +48,9 @@ _BY_TURN, _BY_COST = attrgetter("turn"), attrgetter("cost", "arrival")
 
 
 class WaitingQueue(Generic[S]):
-    def __init__(self, pages_to_prefill: Callable[[S], int]) -> None:
-        self._pages_to_prefill, self._arrivals, self._length = pages_to_prefill, itertools.count(), 0
+    def __init__(self, pages_needed: Callable[[S], int], pages_cached: Callable[[S], int]) -> None:
+        self._pages_needed, self._pages_cached = pages_needed, pages_cached
+        self._arrivals, self._length = itertools.count(), 0
         self._calls: dict[object, _Call[S]] = {}
         self._by_turn: list[_Call[S]] = []  # the calls that have a waiting sequence
         self._by_cost: list[_Call[S]] = []  # those of them that have nothing running
@@ -71,13 +75,22 @@ class WaitingQueue(Generic[S]):
         if not (call.waiting or call.running):
             del self._calls[sequence.call]
 
-    def next_turn(self) -> Turn[S] | None:
-        if not self._by_cost:
-            return next((Turn(call.waiting[0], False) for call in self._by_turn if not call.is_prefilling), None)
-        first, shortest = self._by_turn[0], self._by_cost[0]
-        if shortest is first or first.overtaken + shortest.cost <= first.cost:
-            return Turn(shortest.waiting[0], False)
-        return Turn(first.waiting[0], True)
+    def turns(self) -> Iterator[Turn[S]]:
+        """The sequences that may start, in the order in which to try them."""
+        if self._by_cost:
+            first, shortest = self._by_turn[0], self._by_cost[:CANDIDATES]
+            allowance = self._pages_needed(first.waiting[0]) - first.overtaken
+            ahead = list(itertools.takewhile(lambda call: call is not first, shortest))
+            yield from (Turn(call.waiting[0], False) for call in ahead if call.cost <= allowance)
+            yield Turn(first.waiting[0], is_overdue=bool(ahead) and ahead[0].cost > allowance)
+            yield from (Turn(call.waiting[0], False) for call in shortest[len(ahead) + 1 :] if call.cost <= allowance)
+        running = (self._by_turn[index] for index in range(len(self._by_cost), len(self._by_turn)))
+        ready = (Turn(call.waiting[0], False) for call in running if not call.is_prefilling)
+        yield from itertools.islice(ready, CANDIDATES)
+
+    def has_running(self, sequence: S) -> bool:
+        """Whether some sequence of this one's call is running."""
+        return bool(self._calls[sequence.call].running)
 
     def start(self, sequence: S) -> None:
         """Records that the sequence whose turn it was is now running."""
@@ -93,12 +106,16 @@ class WaitingQueue(Generic[S]):
             call.running.remove(sequence)
             call.waiting.appendleft(sequence)
 
-    def displaced_by(self, sequence: S) -> S | None:
-        """The running sequence that must make room for this one, if some call has more than its share."""
-        largest = max(self._with_several, key=_BY_TURN, default=None)
-        if largest and len(largest.running) > len(self._calls[sequence.call].running) + 1:
-            return largest.running[-1]
-        return None
+    def surplus(self, beside: S | None = None) -> Iterator[S]:
+        """The running sequences beyond their calls' shares, in the order in which to preempt them.
+
+        Each call may keep one more than the call of `beside` has, or else one.
+        """
+        share = 1 + (len(self._calls[beside.call].running) if beside else 0)
+        kept = {call: len(call.running) for call in self._with_several}
+        while kept and kept[largest := max(kept, key=lambda call: (kept[call], call.arrival))] > share:
+            kept[largest] -= 1
+            yield largest.running[kept[largest]]
 
     @contextmanager
     def _changing(self, sequence: S) -> Iterator[_Call[S]]:
@@ -115,7 +132,8 @@ class WaitingQueue(Generic[S]):
         if call.waiting:
             insort(self._by_turn, call, key=_BY_TURN)
         if call.waiting and not call.running:
-            call.cost = call.cost if was_idle else self._pages_to_prefill(call.waiting[0])
+            if not was_idle:
+                call.cost = self._pages_needed(call.waiting[0]) - self._pages_cached(call.waiting[0])
             insort(self._by_cost, call, key=_BY_COST)
         if len(call.running) > 1:
             self._with_several[call] = None
