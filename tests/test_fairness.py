@@ -16,12 +16,15 @@ from servers import KEY, METADATA, PATIENCE, Server, vllm_request, wait_for
 from smg_grpc_proto.generated.vllm_engine_pb2 import AbortRequest, GetServerInfoRequest
 from tiny import random_prompt
 
-from tpu_serve import Client
+from tpu_serve import Client, CompletionOutput
 from tpu_serve.serving.admission import LARGEST_REQUESTS
 from tpu_serve.serving.config import ServerConfig
 from tpu_serve.serving.errors import CallError
+from tpu_serve.serving.http.replies import CompletionWriter
+from tpu_serve.serving.http.requests import read_completion
 from tpu_serve.serving.http.server import HttpServer
 from tpu_serve.serving.job import Job
+from tpu_serve.serving.preparation import Preparer
 from tpu_serve.serving.service import Service
 from tpu_serve.serving.workers import Workers
 
@@ -48,9 +51,11 @@ def test_a_short_request_ends_before_any_sequence_of_a_heavy_one(server, qwen, h
     ended = server.metric("request_success_total", finished_reason="length")
     call = server.vllm.Generate(vllm_request(**heavy), metadata=METADATA)
     wait_for(lambda: server.metric("num_requests_running") == min(heavy.get("n", 1), 4))
-    (short,) = server.client.generate(random_prompt(5), temperature=0, max_tokens=2, ignore_eos=True).choices
-    assert server.metric("request_success_total", finished_reason="length") == ended + 1
-    call.cancel()
+    try:
+        (short,) = server.client.generate(random_prompt(5), temperature=0, max_tokens=2, ignore_eos=True).choices
+        assert server.metric("request_success_total", finished_reason="length") == ended + 1
+    finally:
+        call.cancel()
     assert short.token_ids == qwen.greedy(random_prompt(5), 2)
 
 
@@ -165,6 +170,24 @@ def test_an_echo_of_several_batches_arrives_whole(server):
         assert got == [(i, texts[i // 20], prompts[i // 20]) for i in range(40)]
 
 
+def test_an_echo_is_decoded_once_for_all_completions_and_off_the_event_loop(llm, monkeypatch):
+    intake, threads = llm._engine.intake, []
+    monkeypatch.setattr(intake.tokenizer, "decode", lambda _: threads.append(threading.current_thread()) or "")
+    parsed = read_completion(json.dumps(dict(prompt=[[1] * 100, [2] * 100], n=128, echo=True)).encode())
+    preparer = Preparer(intake, ServerConfig())
+
+    async def reply():
+        job = Job(Workers(), 0)
+        job.answers, job.repeats_prompt = list(preparer.answers(parsed.call, preparer.params(parsed.call))), True
+        for answer in job.answers:
+            job.put(answer.read(CompletionOutput(answer.index, finish_reason="length"), 0))
+        writer = CompletionWriter(parsed, "model", job.usage, intake)
+        return json.loads(writer.whole(await job.result(writer.choices)))
+
+    assert len(asyncio.run(reply())["choices"]) == 256
+    assert len(threads) == 2 and threading.current_thread() not in threads
+
+
 def test_a_reply_of_several_batches_is_one_message_over_grpc(server):
     reply = server.client.generate("abc", n=24, max_tokens=50, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     assert [(choice.index, len(choice.logprobs)) for choice in reply.choices] == [(i, 50) for i in range(24)]
@@ -204,6 +227,7 @@ def test_a_key_cannot_abort_the_requests_of_another(server):
         ("localhost.rebound.test", None, 403),
         ("127.0.0.1.rebound.test", None, 403),
         ("printer", "http://printer", 403),
+        ("printer", "null", 403),
         ("my-machine:8000", None, 200),
         ("LOCALHOST:8000", "http://localhost:3000", 200),
         ("[::1]:8000", None, 200),

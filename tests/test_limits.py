@@ -15,9 +15,10 @@ from functools import partial
 import grpc
 import pytest
 import tiny
-from heavy_clients import SMALL, empty_messages, head, send, status_of
+from heavy_clients import SMALL, empty_messages, head, request, send, status_of
 from PIL import Image
 from servers import PATIENCE, Server, vllm_request
+from smg_grpc_proto.generated.vllm_engine_pb2 import AbortRequest
 
 from tpu_serve.v1 import inference_pb2 as pb
 
@@ -112,8 +113,8 @@ OVER_HTTP = {  # the limit, a request of a given size, and what its refusal says
 
 @pytest.mark.parametrize("name", OVER_HTTP)
 def test_over_http(server, name):
-    limit, path, request, named = OVER_HTTP[name]
-    within, past = (server.http.post(path, content=request(size)) for size in (limit, limit + 1))
+    limit, path, of_size, named = OVER_HTTP[name]
+    within, past = (server.http.post(path, content=of_size(size)) for size in (limit, limit + 1))
     assert within.status_code == 200, within.text
     assert (past.status_code, named in past.text) == (413 if name == "body" else 400, True), past.text
 
@@ -161,6 +162,12 @@ OVER_GRPC = {
     "integers": (2**21, f"{VLLMS}Generate", of_integers, "number of integers"),
     "messages": (16384, f"{OURS}Chat", lambda size: conversation(messages=size), "number of messages"),
     "tools": (1024, f"{OURS}Chat", lambda size: conversation(tools=size), "number of tools"),
+    "abort": (
+        2**20,
+        f"{VLLMS}Abort",
+        lambda size: AbortRequest(request_ids=["a" * (size - 4)]).SerializeToString(),
+        "bytes",
+    ),
     "tokenize": (
         2**20,
         f"{OURS}Tokenize",
@@ -176,10 +183,10 @@ def call(server, path, data):
 
 @pytest.mark.parametrize("name", OVER_GRPC)
 def test_over_grpc(server, name):
-    limit, path, request, named = OVER_GRPC[name]
-    assert call(server, path, request(limit))
+    limit, path, of_size, named = OVER_GRPC[name]
+    assert call(server, path, of_size(limit))
     with pytest.raises(grpc.RpcError, match=named) as caught:
-        call(server, path, request(limit + 1))
+        call(server, path, of_size(limit + 1))
     assert caught.value.code().name == ("RESOURCE_EXHAUSTED" if name == "message" else "INVALID_ARGUMENT")
 
 
@@ -187,6 +194,23 @@ def test_over_grpc(server, name):
 def test_millions_of_empty_messages_are_refused_before_they_are_parsed(server, count):
     with pytest.raises(grpc.RpcError, match="number of fields"):
         call(server, f"{OURS}Chat", empty_messages(count))
+
+
+def test_many_large_requests_at_once_stay_within_the_cap(server):
+    """Parsed, each takes 80 MB."""
+    data = request(prompt=[999] * 2_000_000)
+    assert set(map(status_of, [send(server, data) for _ in range(24)])) == {400}
+    data = vllm_request([999] * 2_000_000).SerializeToString()
+    calls = [server.channel.unary_stream(f"{VLLMS}Generate")(data) for _ in range(24)]
+    assert {each.code() for each in calls} == {grpc.StatusCode.INVALID_ARGUMENT}
+
+
+def test_abandoned_requests_do_not_pile_up_behind_busy_workers(server):
+    data = request("/tokenize", prompt="tide " * 3_200_000)
+    busy = [send(server, data) for _ in range(6)]
+    for _ in range(100):
+        send(server, data).close()
+    assert set(map(status_of, busy)) == {400}
 
 
 @pytest.mark.parametrize("ending", [b"\x80", b"\x0b", b"\x12\x05a", b"\xff" * 11])

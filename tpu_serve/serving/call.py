@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tpu_serve.engine.messages import images_of
 from tpu_serve.engine.request import Request
 from tpu_serve.outputs import Logprob
 from tpu_serve.serving import limits
@@ -55,12 +56,13 @@ class Call(Strict):
     grammar_from_first_token: bool = False  # whatever the reasoning parser
     score_only: bool = False  # the prompt's log-probabilities, and no output
 
-    @property
-    def may_have_grammar_or_images(self) -> bool:
-        chats = [source for source in self.sources[:1] if isinstance(source, Chat)]  # a chat comes alone
-        forces_tools = any(chat.tool_choice == "required" for chat in chats)
-        has_parts = any(isinstance(message.get("content"), list) for chat in chats for message in chat.messages)
-        return "structured_outputs" in self.sampling or bool(self.images) or forces_tools or has_parts
+    def has_grammar_or_images(self) -> bool:
+        forces_tools = any(isinstance(source, Chat) and source.tool_choice == "required" for source in self.sources)
+        return forces_tools or "structured_outputs" in self.sampling or bool(self.images) or has_images(*self.sources)
+
+
+def has_images(*sources: Source) -> bool:
+    return any(images_of(source.messages) for source in sources if isinstance(source, Chat))
 
 
 class ToolCall(NamedTuple):

@@ -8,7 +8,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from tpu_serve.serving.answer import Answer
 from tpu_serve.serving.call import Choice, Usage
@@ -33,19 +34,38 @@ class Job:
         self.error: CallError | None = None
         self._workers, self._news, self._changed = workers, dict[int, Choice](), asyncio.Event()
         self._finished = 0
+        self._turn: tuple[asyncio.Semaphore, asyncio.Task[Any]] | None = None
 
     async def compute(self, function: Callable[..., T], *arguments: object, lane: Executor | None = None) -> T:
         """Runs a function off the event loop. If the job ends first, work that has not begun is dropped."""
-        if self.error:
-            raise self.error
+        self.check()
+        held = [partial(function, *arguments)]  # a cancelled item stays in the lane's queue, but then holds nothing
         lane = lane or self._workers.requests.for_size(self.request_bytes)
-        work = asyncio.get_running_loop().run_in_executor(lane, function, *arguments)
-        work.add_done_callback(lambda _: self._changed.set())
+        work = asyncio.get_running_loop().run_in_executor(lane, lambda: held.pop()())
         try:
-            await self._until(work.done)
+            await self._until_done(work)
+            return work.result()
         finally:
+            held.clear()
             work.cancel()
-        return work.result()
+            del work  # with its exception it would form a cycle, and keep the request until a full collection
+
+    async def begin_preparing(self) -> None:
+        """Waits for a turn, if the request is large. `end_preparing` gives it back."""
+        if turns := self._workers.turns_for(self.request_bytes):
+            self._turn = turns, asyncio.create_task(turns.acquire())
+            await self._until_done(self._turn[1])
+
+    def end_preparing(self) -> None:
+        if self._turn:
+            (turns, acquiring), self._turn = self._turn, None
+            if not acquiring.cancel():
+                turns.release()
+
+    def check(self) -> None:
+        """Raises the job's error. It is a copy, since a kept traceback would keep the request too."""
+        if self.error:
+            raise CallError(self.error.status, str(self.error))
 
     async def result(self, write: Callable[[list[Choice]], T]) -> list[T]:
         """Waits for the whole answer, and returns what `write` makes of each batch of its choices."""
@@ -86,8 +106,11 @@ class Job:
                 await self._changed.wait()
         finally:
             self.with_client_since = time.monotonic()
-        if self.error:
-            raise self.error
+        self.check()
+
+    async def _until_done(self, work: asyncio.Future[Any]) -> None:
+        work.add_done_callback(lambda _: self._changed.set())
+        await self._until(work.done)
 
     def _take_news(self) -> list[Choice]:
         news, self._news = self._news, {}

@@ -10,6 +10,7 @@ HEADER_BYTES = 2**16
 NESTING = 64
 COMMAS, BRACKETS = 2**21, 2**19  # they bound the values and the containers in JSON before it is parsed
 FIELDS = 2**19  # in a protobuf message, at all levels; COMMAS bounds the integers in its packed lists
+CONTROL_MESSAGE_BYTES = 2**20  # of an RPC that carries no prompt, such as Abort
 COMPLETIONS = 128  # n
 SEQUENCES = 1024  # prompts times n
 PROMPT_TOKENS = 2**25  # over all sequences, each of which keeps its prompt and may echo it

@@ -44,7 +44,7 @@ class Preparer:
 
     def answers(self, call: Call, params: SamplingParams) -> Iterator[Answer]:
         """One for each sequence. Each prompt is read only when it is reached, and counted before it is copied."""
-        grammar_budget, logprobs, tokens = GrammarBudget(len(call.sources) * params.n), 0, 0
+        grammar_budget, logprobs, tokens = GrammarBudget(), 0, 0
         for position, source in enumerate(call.sources):
             chat = source if isinstance(source, Chat) else None
             with_tools = chat if chat and may_call_tools(chat, self._config.tool_call_parser) else None

@@ -5,6 +5,7 @@ import enum
 import logging
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from http import HTTPStatus
 from itertools import takewhile
@@ -15,7 +16,7 @@ from tpu_serve.serving import limits
 from tpu_serve.serving.admission import Admission
 from tpu_serve.serving.answer import Answer
 from tpu_serve.serving.auth import Keys
-from tpu_serve.serving.call import Call
+from tpu_serve.serving.call import Call, Source, has_images
 from tpu_serve.serving.config import ServerConfig
 from tpu_serve.serving.engine_thread import EngineThread
 from tpu_serve.serving.errors import CallError, as_call_error
@@ -77,24 +78,34 @@ class Service:
         finally:
             self._close(job)
 
-    def receive(self, job: Job, size: int, *, is_last: bool) -> None:
-        """Counts a part of the job's request. With the last part, the job takes a place in the queue."""
-        if not job.error:
-            self.admission.add_bytes(job, size)
-        if job.error:
-            raise job.error
-        if is_last:
-            self.admission.set_places(job, 1)
+    def receive(self, job: Job, size: int) -> None:
+        """Counts a part of the job's request."""
+        job.check()
+        self.admission.add_bytes(job, size)
+        job.check()
+
+    async def admit(self, job: Job) -> None:
+        """Gives a place in the queue to a job whose whole request has arrived, and waits until it may be parsed."""
+        job.check()
+        self.admission.set_places(job, 1)
+        await job.begin_preparing()
+
+    async def tokenize(self, job: Job, source: Source, add_special_tokens: bool | None) -> list[int]:
+        lane = self._lane(job, await job.compute(has_images, source))
+        return await job.compute(self.preparer.tokenize, source, add_special_tokens, lane=lane)
 
     async def start(self, job: Job, call: Call) -> None:
-        params, capacity = await job.compute(self.preparer.params, call), self.admission.capacity
+        """Prepares the call, hands it to the engine, and empties it, as it may be far larger than its prompts."""
+        params, is_slow = await job.compute(lambda: (self.preparer.params(call), call.has_grammar_or_images()))
+        capacity = self.admission.capacity
         sequences = len(call.sources) * params.n
         limits.check("the number of prompts times n", sequences, capacity, "raise --max-num-queued-reqs")
         self.admission.set_places(job, sequences)
         call.cache_salt = f"{job.key}:{call.cache_salt or ''}"  # no key may learn what another has sent
-        lanes = self._workers.grammars_and_images if call.may_have_grammar_or_images else self._workers.requests
         while_open = takewhile(lambda _: not job.error, self.preparer.answers(call, params))
-        job.answers = await job.compute(lambda: list(while_open), lane=lanes.for_size(job.request_bytes))
+        job.answers = await job.compute(lambda: list(while_open), lane=self._lane(job, is_slow))
+        call.sources, call.images, call.sampling = [], [], {}
+        job.end_preparing()
         firsts = job.answers[:: params.n]
         pixels = sum(image.pixels.nbytes for answer in firsts for image in answer.request.images)
         self.admission.set_places(job, min(sequences + pixels // limits.PIXEL_BYTES_A_PLACE, capacity))
@@ -185,6 +196,10 @@ class Service:
             self.metrics.prefix_cache_queries.inc(len(output.prompt_token_ids))
             self.metrics.prefix_cache_hits.inc(output.num_cached_tokens)
 
+    def _lane(self, job: Job, has_grammar_or_images: bool) -> Executor:
+        lanes = self._workers.grammars_and_images if has_grammar_or_images else self._workers.requests
+        return lanes.for_size(job.request_bytes)
+
     def _evict(self, job: Job, error: CallError) -> None:
         """Ends a job without waiting for its client, which may never send or read again."""
         self.fail(job, error)
@@ -194,6 +209,7 @@ class Service:
         if job not in self.jobs:
             return
         self.fail(job, CallError(HTTPStatus.REQUEST_TIMEOUT, "the call has ended"))  # so that no work starts for it
+        job.end_preparing()
         self.jobs.remove(job)
         self.admission.release(job)
         if self.config.enable_log_requests and job.usage.prompt_tokens:

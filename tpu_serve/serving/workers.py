@@ -1,5 +1,6 @@
 """Threads for the work that is too slow for the event loop, in lanes, so that small work never queues behind large."""
 
+import asyncio
 from bisect import bisect_left
 from concurrent.futures import Executor, ThreadPoolExecutor
 
@@ -23,3 +24,8 @@ class Workers:
         self.grammars_and_images = Lanes("prepare", (8, 4, 2))
         # Writing a reply holds the GIL, so more threads would only take it from the engine more often.
         self.replies = Lanes("reply", (1, 1, 1))
+        self._turns = [None, asyncio.Semaphore(32), asyncio.Semaphore(4)]
+
+    def turns_for(self, size: int) -> asyncio.Semaphore | None:
+        """Parsed, a request can take forty times its bytes, so only a few large ones are prepared at a time."""
+        return self._turns[bisect_left(LANE_BYTES, size)]

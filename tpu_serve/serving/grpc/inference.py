@@ -1,6 +1,5 @@
 """`tpuserve.v1.Inference`."""
 
-from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +10,8 @@ from tpu_serve.errors import RequestError
 from tpu_serve.outputs import Logprob
 from tpu_serve.serving import limits
 from tpu_serve.serving.call import Call, Chat, Choice, Source, Usage, likeliest
-from tpu_serve.serving.grpc.rpc import given, open_job, rpc
+from tpu_serve.serving.grpc.rpc import given, job_rpc, rpc
+from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service
 from tpu_serve.v1 import inference_pb2 as pb
 from tpu_serve.v1.inference_pb2_grpc import InferenceServicer
@@ -24,45 +24,36 @@ TOOL_CHOICES = {pb.TOOL_MODE_AUTO: "auto", pb.TOOL_MODE_NONE: "none", pb.TOOL_MO
 
 class Inference(InferenceServicer):
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self.service = service
 
-    @rpc
-    async def Generate(self, request: Generation, context: ServicerContext) -> pb.GenerateResponse:
-        until_sent = ExitStack()  # the reply leaves after this method has returned
-        job = until_sent.enter_context(open_job(self._service, request.ByteSize(), context))
-        context.add_done_callback(lambda _: until_sent.close())
-        await self._service.start(job, await job.compute(self._call, request))
+    async def _whole(self, request: Generation, _: ServicerContext, job: Job) -> pb.GenerateResponse:
+        await self.service.start(job, await job.compute(self._call, request))
         response, *later = await job.result(partial(_response, job.usage))
         for part in later:
             response.MergeFrom(part)
         return response
 
-    @rpc
-    async def GenerateStream(self, request: Generation, context: ServicerContext) -> None:
-        with open_job(self._service, request.ByteSize(), context) as job:
-            await self._service.start(job, await job.compute(self._call, request))
-            async for response in job.stream(partial(_response, job.usage)):
-                await context.write(response)
+    async def _streamed(self, request: Generation, context: ServicerContext, job: Job) -> None:
+        await self.service.start(job, await job.compute(self._call, request))
+        async for response in job.stream(partial(_response, job.usage)):
+            await context.write(response)
 
-    Chat, ChatStream = Generate, GenerateStream
+    Generate, GenerateStream = map(job_rpc(pb.GenerateRequest), (_whole, _streamed))
+    Chat, ChatStream = map(job_rpc(pb.ChatRequest), (_whole, _streamed))
 
-    @rpc
-    async def Tokenize(self, request: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
-        def respond() -> pb.TokenizeResponse:
-            special = given(request).get("add_special_tokens")
-            return pb.TokenizeResponse(token_ids=self._service.preparer.tokenize(_source(request), special))
+    @job_rpc(pb.TokenizeRequest)
+    async def Tokenize(self, request: pb.TokenizeRequest, _: ServicerContext, job: Job) -> pb.TokenizeResponse:
+        special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+        tokens = await self.service.tokenize(job, await job.compute(_source, request), special)
+        return await job.compute(lambda: pb.TokenizeResponse(token_ids=tokens))
 
-        with open_job(self._service, request.ByteSize(), context) as job:
-            return await job.compute(respond)
-
-    @rpc
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: ServicerContext) -> pb.DetokenizeResponse:
-        with open_job(self._service, request.ByteSize(), context) as job:
-            return pb.DetokenizeResponse(text=await job.compute(self._service.preparer.detokenize, request.token_ids))
+    @job_rpc(pb.DetokenizeRequest)
+    async def Detokenize(self, request: pb.DetokenizeRequest, _: ServicerContext, job: Job) -> pb.DetokenizeResponse:
+        return pb.DetokenizeResponse(text=await job.compute(self.service.preparer.detokenize, request.token_ids))
 
     @rpc
     async def GetModelInfo(self, _: pb.GetModelInfoRequest, __: ServicerContext) -> pb.GetModelInfoResponse:
-        service = self._service
+        service = self.service
         service.require_ready()
         return pb.GetModelInfoResponse(
             model=service.model,
@@ -77,7 +68,7 @@ class Inference(InferenceServicer):
         )
 
     def _call(self, request: Generation) -> Call:
-        self._service.require_model(request.model)
+        self.service.require_model(request.model)
         sampling = given(request.sampling)
         if "structured_outputs" in sampling:
             sampling["structured_outputs"] = form = given(sampling["structured_outputs"])

@@ -1,17 +1,19 @@
 """What every RPC needs: a job, its request as plain values, and its errors as status codes."""
 
 import functools
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from http import HTTPStatus
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from grpc.aio import BaseError, ServicerContext
 
+from tpu_serve.errors import RequestError
 from tpu_serve.serving.errors import as_call_error
-from tpu_serve.serving.job import Job
-from tpu_serve.serving.service import Service
+from tpu_serve.serving.grpc.wire import check_counts
+from tpu_serve.serving.workers import LANE_BYTES
 
 CODES = {
     HTTPStatus.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
@@ -23,7 +25,7 @@ CODES = {
     HTTPStatus.SERVICE_UNAVAILABLE: StatusCode.UNAVAILABLE,
 }
 
-Method = Callable[[Any, Any, ServicerContext], Awaitable[Any]]
+Method = Callable[..., Awaitable[Any]]
 
 
 def rpc(method: Method) -> Method:
@@ -36,17 +38,51 @@ def rpc(method: Method) -> Method:
         except BaseError:  # a write to a client that has gone
             return None
         except Exception as error:  # noqa: BLE001  (every failure gets its code)
-            failure = as_call_error(error)
-        await context.abort(CODES[failure.status], str(failure))
+            code, message = _status_of(error)
+        await context.abort(code, message)
 
     return with_status
 
 
-@contextmanager
-def open_job(service: Service, request_bytes: int, context: ServicerContext) -> Iterator[Job]:
-    with service.open(authorization(context.invocation_metadata())) as job:
-        service.receive(job, request_bytes, is_last=True)
-        yield job
+def job_rpc(request_type: Any) -> Callable[[Method], Method]:
+    """For an RPC that takes a place in the queue. It gets its message as bytes, and the method gets a job as well."""
+
+    def decorate(method: Method) -> Method:
+        @rpc
+        async def with_job(self: Any, data: bytes, context: ServicerContext) -> Any:
+            with ExitStack() as until_sent:
+                job = until_sent.enter_context(self.service.open(authorization(context.invocation_metadata())))
+                self.service.receive(job, len(data))
+                await self.service.admit(job)
+                is_small = len(data) <= LANE_BYTES[0]
+                request = parse(request_type, data) if is_small else await job.compute(_counted, request_type, data)
+                if (reply := await method(self, request, context, job)) is not None:  # it leaves after this returns
+                    job.end_preparing()
+                    closing = until_sent.pop_all()
+                    context.add_done_callback(lambda _: closing.close())
+                return reply
+
+        with_job.takes_bytes = True  # type: ignore[attr-defined]
+        return with_job
+
+    return decorate
+
+
+def parse(message_type: Any, data: bytes) -> Any:
+    try:
+        return message_type.FromString(data)
+    except DecodeError as error:
+        raise RequestError(str(error)) from None
+
+
+def _counted(message_type: Any, data: bytes) -> Any:
+    check_counts(data, message_type.DESCRIPTOR)
+    return parse(message_type, data)
+
+
+def _status_of(error: Exception) -> tuple[StatusCode, str]:
+    failure = as_call_error(error)
+    return CODES[failure.status], str(failure)
 
 
 def authorization(metadata: Any) -> str:

@@ -5,26 +5,22 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
-from tpu_serve.errors import ConfigError, RequestError
+from tpu_serve.errors import ConfigError
 from tpu_serve.ports import address
-from tpu_serve.serving import auth
+from tpu_serve.serving import auth, limits
 from tpu_serve.serving.grpc.inference import Inference
-from tpu_serve.serving.grpc.rpc import authorization, open_job, rpc
+from tpu_serve.serving.grpc.rpc import authorization, parse, rpc
 from tpu_serve.serving.grpc.vllm_engine import VllmEngine
-from tpu_serve.serving.grpc.wire import check_counts
 from tpu_serve.serving.service import Service
 from tpu_serve.serving.sockets import Tls
 from tpu_serve.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 SERVICES = ("tpuserve.v1.Inference", "vllm.grpc.engine.VllmEngine")
 VLLM_HEALTH = "/vllm.grpc.engine.VllmEngine/HealthCheck"  # llm-d gives this path as a service's name
-
-MESSAGE_BYTES_ON_THE_LOOP = 2**16  # a larger message is counted and parsed by a worker
 
 OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server on the port would silently take half the calls
@@ -41,7 +37,7 @@ class GrpcServer:
     def __init__(self, service: Service, tls: Tls | None) -> None:
         config, self._health = service.config, health.aio.HealthServicer()
         options = OPTIONS | {"grpc.max_receive_message_length": config.max_request_bytes}
-        self.server = grpc.aio.server(interceptors=[_Guard(service)], options=list(options.items()))
+        self.server = grpc.aio.server(interceptors=[_Guard(service.keys)], options=list(options.items()))
         add_InferenceServicer_to_server(Inference(service), self.server)
         add_VllmEngineServicer_to_server(VllmEngine(service), self.server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -65,42 +61,33 @@ class GrpcServer:
 
 
 class _Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, keys: auth.Keys) -> None:
+        self._keys = keys
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         unguarded = details.method == VLLM_HEALTH or details.method.startswith(f"/{health.SERVICE_NAME}/")
-        if unguarded or self._service.keys.identify(authorization(details.invocation_metadata)) is not None:
-            return self._with_own_parsing(await continuation(details))
+        if unguarded or self._keys.identify(authorization(details.invocation_metadata)) is not None:
+            return _with_own_parsing(await continuation(details))
         return grpc.stream_stream_rpc_method_handler(_refuse)  # it suits any kind of call, and reads no message
 
-    def _with_own_parsing(self, handler: Any) -> Any:
-        """Left to itself, gRPC parses any message on the event loop, and logs a traceback for each invalid one."""
-        method = handler and (handler.unary_unary or handler.unary_stream)
-        if not inspect.iscoroutinefunction(method):
-            return handler
 
-        @rpc
-        async def parsed(service: Service, data: bytes, context: grpc.aio.ServicerContext) -> Any:
-            if len(data) <= MESSAGE_BYTES_ON_THE_LOOP:
-                return _parse(handler.request_deserializer, data)
-            with open_job(service, len(data), context) as job:
-                await job.compute(check_counts, data, handler.request_deserializer(b"").DESCRIPTOR)
-                return await job.compute(_parse, handler.request_deserializer, data)
+def _with_own_parsing(handler: Any) -> Any:
+    """Left to itself, gRPC parses any message on the event loop, and logs a traceback for each invalid one."""
+    method = handler and (handler.unary_unary or handler.unary_stream)
+    if not inspect.iscoroutinefunction(method):
+        return handler
 
-        async def call(data: bytes, context: grpc.aio.ServicerContext) -> Any:
-            return await method(await parsed(self._service, data, context), context)
+    async def parsing(data: bytes, context: grpc.aio.ServicerContext) -> Any:
+        return await method(await _parsed(type(handler.request_deserializer(b"")), data, context), context)
 
-        streams = handler.response_streaming
-        make = grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
-        return make(call, response_serializer=handler.response_serializer)
+    make = grpc.unary_stream_rpc_method_handler if handler.response_streaming else grpc.unary_unary_rpc_method_handler
+    return make(method if hasattr(method, "takes_bytes") else parsing, response_serializer=handler.response_serializer)
 
 
-def _parse(deserializer: Callable[[bytes], Any], data: bytes) -> Any:
-    try:
-        return deserializer(data)
-    except DecodeError as error:
-        raise RequestError(str(error)) from None
+@rpc
+async def _parsed(message_type: Any, data: bytes, _: grpc.aio.ServicerContext) -> Any:
+    limits.check("the number of bytes in the message", len(data), limits.CONTROL_MESSAGE_BYTES)
+    return parse(message_type, data)
 
 
 async def _refuse(_: Any, context: grpc.aio.ServicerContext) -> None:

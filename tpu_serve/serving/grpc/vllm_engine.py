@@ -19,7 +19,7 @@ from tpu_serve.outputs import Logprob
 from tpu_serve.serving import limits
 from tpu_serve.serving.call import Call, Choice, Usage, likeliest, note_ignored
 from tpu_serve.serving.errors import CallError
-from tpu_serve.serving.grpc.rpc import authorization, given, open_job, rpc
+from tpu_serve.serving.grpc.rpc import authorization, given, job_rpc, rpc
 from tpu_serve.serving.grpc.tokenizer_bundle import TokenizerBundle
 from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service, Status
@@ -32,51 +32,49 @@ UNSET = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition
 
 class VllmEngine(VllmEngineServicer):
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self.service = service
         self._request_ids: dict[Job, str] = {}  # clients choose them, so they may repeat, and serve only Abort
         self._last_request_at = 0.0
         self._tokenizer = TokenizerBundle(service.config.chat_template)
 
-    @rpc
-    async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        self._last_request_at = time.time()
-        with open_job(self._service, request.ByteSize(), context) as job:
-            self._request_ids[job] = request.request_id
-            try:
-                await self._service.start(job, await job.compute(_call, request))
-                write = partial(_responses, job.usage, {}, request.stream)
-                if request.stream:
-                    async for responses in job.stream(write):
-                        await _send(context, responses)
-                else:
-                    for responses in await job.result(write):
-                        await _send(context, responses)
-            finally:
-                del self._request_ids[job]
+    @job_rpc(pb.GenerateRequest)
+    async def Generate(self, request: pb.GenerateRequest, context: ServicerContext, job: Job) -> None:
+        self._last_request_at, self._request_ids[job] = time.time(), request.request_id
+        try:
+            await self.service.start(job, await job.compute(_call, request))
+            write = partial(_responses, job.usage, {}, request.stream)
+            if request.stream:
+                async for responses in job.stream(write):
+                    await _send(context, responses)
+            else:
+                for responses in await job.result(write):
+                    await _send(context, responses)
+        finally:
+            del self._request_ids[job]
 
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         wanted = set(request.request_ids) - {""}
-        key = self._service.keys.identify(authorization(context.invocation_metadata()))
+        key = self.service.keys.identify(authorization(context.invocation_metadata()))
         for job in [job for job, request_id in self._request_ids.items() if request_id in wanted and job.key == key]:
             if job.answers:
-                self._service.abort(job)
+                self.service.abort(job)
             else:
-                self._service.fail(job, CallError(HTTPStatus.CONFLICT, "the request was aborted before it began"))
+                self.service.fail(job, CallError(HTTPStatus.CONFLICT, "the request was aborted before it began"))
         return pb.AbortResponse()
 
     @rpc
     async def HealthCheck(self, _: pb.HealthCheckRequest, __: ServicerContext) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(healthy=self._service.status is Status.READY, message=self._service.status)
+        return pb.HealthCheckResponse(healthy=self.service.status is Status.READY, message=self.service.status)
 
     @rpc
     async def GetModelInfo(self, _: pb.GetModelInfoRequest, __: ServicerContext) -> pb.GetModelInfoResponse:
-        self._service.require_ready()
-        intake, config = self._service.engine.intake, self._service.engine.folder.read_json("config.json")
+        self.service.require_ready()
+        intake, config = self.service.engine.intake, self.service.engine.folder.read_json("config.json")
         return pb.GetModelInfoResponse(
-            model_path=self._service.model,
-            tokenizer_path=self._service.model,
-            served_model_name=self._service.names[0],
+            model_path=self.service.model,
+            tokenizer_path=self.service.model,
+            served_model_name=self.service.names[0],
             is_generation=True,
             max_context_length=intake.max_model_len,
             max_req_input_len=intake.max_model_len - 1,
@@ -91,19 +89,19 @@ class VllmEngine(VllmEngineServicer):
 
     @rpc
     async def GetTokenizer(self, _: GetTokenizerRequest, context: ServicerContext) -> None:
-        self._service.require_ready()
-        for chunk in await self._tokenizer.chunks(self._service.engine.folder.path):
+        self.service.require_ready()
+        for chunk in await self._tokenizer.chunks(self.service.engine.folder.path):
             await context.write(chunk)
 
     @rpc
     async def GetServerInfo(self, _: pb.GetServerInfoRequest, __: ServicerContext) -> pb.GetServerInfoResponse:
-        self._service.require_ready()
-        config, plan = self._service.engine.config, self._service.engine.plan
+        self.service.require_ready()
+        config, plan = self.service.engine.config, self.service.engine.plan
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
-            active_requests=len(self._service.jobs),
+            active_requests=len(self.service.jobs),
             last_receive_timestamp=self._last_request_at,
-            uptime_seconds=time.time() - self._service.started_at,
+            uptime_seconds=time.time() - self.service.started_at,
             data_parallel_size=1,
             kv_cache_dtype=config.kv_cache_dtype,
             block_size=plan.paging.page_size,
@@ -114,11 +112,11 @@ class VllmEngine(VllmEngineServicer):
 
     @rpc
     async def GetLoads(self, request: pb.GetLoadsRequest, _: ServicerContext) -> pb.GetLoadsResponse:
-        self._service.require_ready()
-        load, plan = self._service.thread.load(), self._service.engine.plan
+        self.service.require_ready()
+        load, plan = self.service.thread.load(), self.service.engine.plan
         capacity = plan.paging.tokens
         unstarted = {
-            answer.request for job in self._service.jobs for answer in job.answers if not answer.request.started_at
+            answer.request for job in self.service.jobs for answer in job.answers if not answer.request.started_at
         }
         ours = pb.SchedulerLoad(
             num_running_reqs=load.running,

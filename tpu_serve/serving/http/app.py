@@ -117,9 +117,12 @@ class _JobEndpoint:
 
     async def _respond(self, job: Job, body: bytes) -> Response:
         try:
+            await self.service.admit(job)
             return await self.handler(self.service, job, body)
         except Exception as error:  # noqa: BLE001  (every failure gets OpenAI's shape)
             return _refusal(as_call_error(error))
+        finally:
+            job.end_preparing()  # before the reply is sent, which the client can delay
 
     async def _body(self, job: Job, request: Request) -> bytes:
         config = self.service.config
@@ -133,11 +136,10 @@ class _JobEndpoint:
                 async for chunk in request.stream():
                     if len(job.upload) + len(chunk) > config.max_request_bytes:
                         raise too_large
-                    self.service.receive(job, len(chunk), is_last=False)
+                    self.service.receive(job, len(chunk))
                     job.upload += chunk
         except TimeoutError:
             raise CallError(HTTPStatus.REQUEST_TIMEOUT, f"the body took over {config.client_timeout:g} s") from None
-        self.service.receive(job, 0, is_last=True)
         body, job.upload = bytes(job.upload), bytearray()
         return body
 
@@ -188,10 +190,11 @@ async def _events(job: Job, writer: Writer) -> AsyncIterator[bytes]:
 
 
 async def _tokenize(service: Service, job: Job, body: bytes) -> Response:
+    asked, intake = await job.compute(requests.read_tokenize, body), service.engine.intake
+    service.require_model(asked.model)
+    tokens = await service.tokenize(job, asked.source, asked.add_special_tokens)
+
     def respond() -> Response:
-        asked, intake = requests.read_tokenize(body), service.engine.intake
-        service.require_model(asked.model)
-        tokens = service.preparer.tokenize(asked.source, asked.add_special_tokens)
         strings = (
             list(map(intake.require_tokenizer("text").core.id_to_token, tokens)) if asked.return_token_strs else None
         )

@@ -45,7 +45,7 @@ class Guard:
         name = _host_name(f"//{headers.get('host', 'localhost')}")
         if name in self._own_names or name.endswith(".localhost") or _is_address(name):
             return False
-        return (self._is_loopback and "." in name) or name == _host_name(headers.get("origin", ""))
+        return (self._is_loopback and "." in name) or _host_name(headers.get("origin", "")) in (name, "null")
 
 
 def _host_name(url: str) -> str:

@@ -157,6 +157,10 @@ class CompletionWriter(Writer):
 class ChatWriter(Writer):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
+    def __init__(self, parsed: Parsed, model: str, usage: Usage, intake: Intake) -> None:
+        super().__init__(parsed, model, usage, intake)
+        self._last_message = parsed.call.sources[0].messages[-1] if self.reply.echo else {}
+
     def content(self, choice: Choice) -> Json:
         text = self._echoed() + choice.text if self.reply.echo and choice.first else choice.text
         message: Json = {"role": "assistant"} if choice.first else {}
@@ -174,7 +178,7 @@ class ChatWriter(Writer):
 
     def _echoed(self) -> str:
         """As in vLLM: the last message, if it is the assistant's."""
-        last = self.parsed.call.sources[0].messages[-1]
+        last = self._last_message
         return text_of(last.get("content") or "") if last["role"] == "assistant" else ""
 
     def _logprobs(self, choice: Choice) -> Json | None:
