@@ -99,9 +99,11 @@ def test_an_unreadable_entry_is_replaced_by_the_start_that_meets_it(tmp_path, va
     damages.append(lambda _: b"no program")
     for entry, damage in zip(sorted(tmp_path.rglob("*-cache"))[1:], damages, strict=True):
         entry.write_bytes(damage(entry.read_bytes()))
+    (own := entry.with_name("notes-cache")).write_text("This is not JAX's.")
+    own.with_name("notes-atime").write_bytes(bytes(8))
     hits, log = hits_and_log()
     assert (hits, log.count("compiled anew")) == (1, 4)
-    assert hits_and_log() == (5, "")
+    assert hits_and_log() == (5, "") and own.exists()
 
 
 LOWER_A_STEP = """

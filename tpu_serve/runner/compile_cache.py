@@ -20,6 +20,7 @@ MOST_BYTES = 4 * 2**30  # a limit also makes JAX lock the folder, which processe
 # A Pallas kernel embeds the paths of the Python files that called it, and so they enter the program's key. Of our own
 # files the path within the package is kept, and of others the name.
 INSTALL_PATH = r"^(.*/(?=tpu_serve/)|.*/)"
+ENTRIES = f"*-{'[0-9a-f]' * 64}-cache"  # a user's own folder may hold other files too
 INTACT_LIST = "tpu-serve-intact"  # has a line for each entry that was found intact: its name, size and date
 # JAX compresses an entry with this module where it is installed, and otherwise with zlib.
 ZSTD_MODULE, ZSTD_MAGIC = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard", b"\x28\xb5\x2f\xfd"
@@ -55,21 +56,22 @@ def _use_own_folder() -> None:
 
 def _drop_damaged(folder: Path) -> None:
     """JAX never overwrites an entry that it cannot read. Only entries that are new or have changed are read here."""
-    listing, intact = folder / INTACT_LIST, set[bytes]()
-    try:
-        known = set(listing.read_bytes().splitlines()) if listing.exists() else set()
-        for entry in folder.glob("*-cache"):
-            with suppress(FileNotFoundError):  # another process has evicted it
-                status = entry.stat()
-                line = os.fsencode(f"{entry.name} {status.st_size} {status.st_mtime_ns}")
-                if line in known or not _is_damaged(_read(entry)):
-                    intact.add(line)
-                else:
-                    entry.unlink()
-                    logger.warning("The cached program %s was damaged, so it is compiled anew.", entry)
-    except OSError as error:
-        logger.warning("The cached programs cannot be checked or replaced (%s).", error)
-        return
+    listing, known, intact = folder / INTACT_LIST, set[bytes](), set[bytes]()
+    with suppress(OSError):
+        known = set(listing.read_bytes().splitlines())
+    for entry in folder.glob(ENTRIES):
+        try:
+            status = entry.stat()
+            line = os.fsencode(f"{entry.name} {status.st_size} {status.st_mtime_ns}")
+            if line in known or not _is_damaged(_read(entry)):
+                intact.add(line)
+            else:  # if another process is still writing it, that costs only a compile
+                entry.unlink()
+                logger.warning("The cached program %s was damaged, so it is compiled anew.", entry)
+        except FileNotFoundError:  # another process has evicted it
+            continue
+        except OSError as error:
+            logger.warning("The cached program %s cannot be checked or replaced (%s).", entry, error)
     if intact != known:
         with suppress(OSError):  # the folder may be read-only
             listing.write_bytes(b"\n".join(intact))
@@ -94,7 +96,7 @@ def _is_damaged(entry: bytes) -> bool:
 
 def _drop_unfinished(folder: Path) -> None:
     """A bounded cache dates each entry once it is written. JAX never replaces an undated one, and adds no more."""
-    for entry in folder.glob("*-cache"):
+    for entry in folder.glob(ENTRIES):
         if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
             entry.unlink(missing_ok=True)
 
