@@ -78,7 +78,7 @@ class Server:
     def cap_memory(self, headroom=2**30):
         """From now on it may allocate only so much more than it has."""
         limit = psutil.Process(self.process.pid).memory_info().data + headroom
-        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (limit, limit))
+        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
         return self
 
     def stop(self):

@@ -182,7 +182,7 @@ def test_an_echo_is_decoded_once_for_all_completions_and_off_the_event_loop(llm,
         for answer in job.answers:
             job.put(answer.read(CompletionOutput(answer.index, finish_reason="length"), 0))
         writer = CompletionWriter(parsed, "model", job.usage, intake)
-        return json.loads(writer.whole(await job.result(writer.choices)))
+        return json.loads(b"".join(writer.whole(await job.result(writer.choices))))
 
     assert len(asyncio.run(reply())["choices"]) == 256
     assert len(threads) == 2 and threading.current_thread() not in threads

@@ -29,11 +29,17 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 USER = dict(role="user", content="a")
 
 
-def capped(model, *flags):
+def running(model, *flags):
     with Server(model.folder, *flags) as server:
-        yield server.ready().cap_memory()
+        yield server.ready()
         server.wait_until_idle()
         assert (server.stop(), "Traceback" in server.log) == (0, False), server.log
+
+
+@pytest.fixture(autouse=True)
+def capped(request):
+    """Each test has 1 GiB of its own, whichever tests ran before it and whatever the allocator has kept of theirs."""
+    request.getfixturevalue("seeing" if "seeing" in request.fixturenames else "server").cap_memory()
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +49,7 @@ def server(tmp_path_factory):
         tmp_path_factory.mktemp("limits"), max_position_embeddings=CONTEXT, vocab_size=2**16 + 1, **SMALL
     )
     flags = ["--chat-template={% for m in messages %}{{ m.content }}{% endfor %}", "--max-num-seqs=16"]
-    yield from capped(model, *flags, f"--max-num-queued-reqs={PLACES}", "--kv-cache-memory-bytes=32M")
+    yield from running(model, *flags, f"--max-num-queued-reqs={PLACES}", "--kv-cache-memory-bytes=32M")
 
 
 def body(**fields):
@@ -223,7 +229,7 @@ def test_a_large_message_that_is_malformed_is_the_callers_fault(server, ending):
 def seeing(tmp_path_factory):
     model = tiny.write(tmp_path_factory.mktemp("seeing"), "qwen3_vl_moe")
     flags = ['--mm-processor-kwargs={"max_pixels": 4096}', "--allowed-media-domains", "127.0.0.1"]
-    yield from capped(model, "--max-num-batched-tokens=16", "--max-num-seqs=1", *flags)
+    yield from running(model, "--max-num-batched-tokens=16", "--max-num-seqs=1", *flags)
 
 
 def png(width, height, mode="1"):
@@ -245,10 +251,10 @@ def site():
             self.end_headers()
             self.wfile.write(png(16, 16).ljust(int(self.path[1:]), b"\0"))
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        threading.Thread(target=running.serve_forever).start()
-        yield f"http://127.0.0.1:{running.server_port}"
-        running.shutdown()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
+        threading.Thread(target=host.serve_forever).start()
+        yield f"http://127.0.0.1:{host.server_port}"
+        host.shutdown()
 
 
 IMAGES = {

@@ -186,6 +186,7 @@ class Engine:
                     completion.set_routes(self._routes.read(work, len(completion.tokens) - 1))
                 del self._unfinished[completion]
                 self.scheduler.remove(completion)
+                completion.release()
         return list(advanced)
 
     def _append(self, completion: Completion, token: int, scores: Callable[[], Scores], row: int) -> None:

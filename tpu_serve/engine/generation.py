@@ -44,7 +44,7 @@ class Generation:
 class Completion(Sequence):
     def __init__(self, request: Request, index: int) -> None:
         most_tokens = len(request.prompt) + request.max_tokens
-        super().__init__(list(request.prompt), request.cache_salt, request.image_marks, most_tokens)
+        super().__init__(request.prompt, request.cache_salt, request.image_marks, most_tokens)
         self.request, self.index, self.seed = request, index, _seed(request.seed, index)
         self.draw: bytes | None = None  # its sampling settings, as a step wants them
         self.lookup: Lookup | None = None  # if it gets drafts
@@ -55,15 +55,11 @@ class Completion(Sequence):
         self._news = CompletionOutput(index)
         if request.params.logprobs is not None:
             self._news.cumulative_logprob, self._news.logprobs = 0.0, []
-        self.has_news = False
+        self.has_news, self.generated = False, 0
 
     @property
     def finished(self) -> bool:
         return self._news.finish_reason is not None
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
 
     @property
     def unscored(self) -> range:
@@ -84,27 +80,33 @@ class Completion(Sequence):
         except RequestError as error:
             self.fail(error)
             return
+        if not self.generated:  # until now it shared the prompt with the request's other completions
+            self.tokens = self.tokens.copy()
         self.tokens.append(token)
+        self.generated += 1
         news.token_ids.append(token)
         self.has_news = True
         if logprobs and news.logprobs is not None:
             news.logprobs.append(logprobs)
             news.cumulative_logprob = (news.cumulative_logprob or 0.0) + logprobs[token].logprob
 
-        generated = len(self.tokens) - len(request.prompt)
         is_end = token in request.end_tokens and not params.ignore_eos
         is_stop = is_end or token in params.stop_token_ids
         if self._detokenizer and (params.include_stop_str_in_output or not is_stop):
-            news.text += self._detokenizer.push(token, generated > params.min_tokens)
+            news.text += self._detokenizer.push(token, self.generated > params.min_tokens)
         if is_stop:
             self.finish("stop", None if is_end else token)
         elif is_complete:
             self.finish("stop")
-        elif generated == request.max_tokens or (self._detokenizer and self._detokenizer.stopped_by):
+        elif self.generated == request.max_tokens or (self._detokenizer and self._detokenizer.stopped_by):
             self.finish("length")
 
     def set_routes(self, routes: Int16[np.ndarray, "tokens layers top_k"]) -> None:
         self._news.routed_experts = routes
+
+    def release(self) -> None:
+        """Drops what only generating needs, since a finished completion is kept until its whole call has ended."""
+        self.tokens, self.page_keys, self.lookup = [], [], None
 
     def fail(self, error: TpuServeError) -> None:
         self.request.error = error

@@ -4,10 +4,10 @@ import base64
 import binascii
 import http.client
 import io
-import threading
 import time
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,8 +20,9 @@ from tpu_serve.errors import RequestError
 FORMATS = ("PNG", "JPEG", "WEBP")
 MOST_PIXELS = 2**26
 MOST_BYTES, FETCH_SECONDS = 2**25, 10  # of an image behind a URL
-LARGE_PIXELS = 2**24  # larger images are decoded one at a time, since each takes hundreds of MB
-_large_image = threading.Lock()
+# A larger image takes hundreds of MB, which the allocator keeps for its thread. So one thread decodes them all.
+LARGE_PIXELS = 2**24
+_large_images = ThreadPoolExecutor(1, "large-image")
 TURNS = dict(
     enumerate(
         ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
@@ -58,15 +59,21 @@ def upright_rgb(image: Image.Image) -> Image.Image:
             on_white = Image.new("RGB", image.size, "white")
             on_white.paste(image, mask=image)  # in place, since a copy of the largest image takes 256 MiB
             return on_white
-        return image.convert("RGB")
+        image.load()
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def decoding_turn(image: Image.Image) -> AbstractContextManager[Any]:
-    return _large_image if image.width * image.height > LARGE_PIXELS else nullcontext()
+def scaled_pixels(
+    image: Image.Image, size_for: Callable[[int, int], tuple[int, int]]
+) -> UInt8[np.ndarray, "height width 3"]:
+    """Decodes an image. `size_for` takes its upright height and width, and returns those to scale it to."""
 
+    def decode() -> UInt8[np.ndarray, "height width 3"]:
+        upright = upright_rgb(image)
+        height, width = size_for(upright.height, upright.width)
+        return np.asarray(upright.resize((width, height), Image.Resampling.BICUBIC))
 
-def resized(image: Image.Image, height: int, width: int) -> UInt8[np.ndarray, "height width 3"]:
-    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+    return _large_images.submit(decode).result() if image.width * image.height > LARGE_PIXELS else decode()
 
 
 @contextmanager

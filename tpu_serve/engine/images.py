@@ -4,19 +4,18 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int32, UInt8
 
 from tpu_serve.config import EngineConfig
-from tpu_serve.engine.image_files import decoding_turn, open_image, resized, upright_rgb
+from tpu_serve.engine.image_files import open_image, scaled_pixels
 from tpu_serve.engine.messages import images_of
 from tpu_serve.errors import RequestError
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from tpu_serve.runner.imaging import Imaging
 
 MOST_ELONGATED = 200
@@ -76,8 +75,7 @@ class ImageReader:
             )
         expanded, images, done = list[int](), [], 0
         for place in places:
-            with decoding_turn(opened[0]):
-                pixels = _scaled(upright_rgb(opened.pop(0)), imaging)  # only one is ever held at its full size
+            pixels = scaled_pixels(opened.pop(0), partial(_size, imaging))  # only one is ever held at its full size
             rows, columns = (length // imaging.token_side for length in pixels.shape[:2])
             expanded += tokens[done:place]
             span, done = range(len(expanded), len(expanded) + rows * columns), place + 1
@@ -109,9 +107,9 @@ def _sources(data: Any) -> list[Any]:
     return list(images) if isinstance(images, list | tuple) else [images]
 
 
-def _scaled(image: "Image", imaging: "Imaging") -> UInt8[np.ndarray, "height width 3"]:
-    rows, columns = _grid(image.height, image.width, imaging)
-    return resized(image, rows * imaging.token_side, columns * imaging.token_side)
+def _size(imaging: "Imaging", height: int, width: int) -> tuple[int, int]:
+    rows, columns = _grid(height, width, imaging)
+    return rows * imaging.token_side, columns * imaging.token_side
 
 
 def _grid(height: int, width: int, imaging: "Imaging") -> tuple[int, int]:

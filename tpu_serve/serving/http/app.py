@@ -174,10 +174,17 @@ async def _generate(
     job.repeats_prompt = parsed.reply.echo or parsed.reply.return_token_ids
     await service.start(job, parsed.call)
     if not parsed.reply.stream:
-        return Response(writer.whole(await job.result(writer.choices)), media_type="application/json")
+        parts = writer.whole(await job.result(writer.choices))
+        length = {"content-length": str(sum(map(len, parts)))}
+        return StreamingResponse(_each_of(parts), media_type="application/json", headers=length)
     return StreamingResponse(
         _events(job, writer), media_type="text/event-stream", headers={"cache-control": "no-cache"}
     )
+
+
+async def _each_of(parts: list[bytes]) -> AsyncIterator[bytes]:
+    for part in parts:
+        yield part
 
 
 async def _events(job: Job, writer: Writer) -> AsyncIterator[bytes]:

@@ -64,16 +64,19 @@ class Writer(ABC):
     def choices(self, choices: list[Choice]) -> bytes:
         return b",".join(map(self._choice, choices))
 
-    def whole(self, batches: list[bytes]) -> bytes:
-        """The reply around what `choices` has written."""
-        return self._envelope(batches, with_usage=True)
+    def whole(self, batches: list[bytes]) -> list[bytes]:
+        """The reply around what `choices` has written. It stays in parts, as joining them would copy it."""
+        first, *later = batches
+        if not later:
+            return [self._envelope(first, with_usage=True)]
+        return [self._head, first, *(part for batch in later for part in (b",", batch)), self._tail(with_usage=True)]
 
     def events(self, choices: list[Choice]) -> bytes:
         continuous = self.parsed.stream_options.continuous_usage_stats
-        return b"".join(_framed(self._envelope([self._choice(choice)], continuous)) for choice in choices)
+        return b"".join(_framed(self._envelope(self._choice(choice), continuous)) for choice in choices)
 
     def last_events(self) -> bytes:
-        usage = _framed(self._envelope([], with_usage=True)) if self.parsed.stream_options.include_usage else b""
+        usage = _framed(self._envelope(b"", with_usage=True)) if self.parsed.stream_options.include_usage else b""
         return usage + _framed(b"[DONE]")
 
     @abstractmethod
@@ -89,9 +92,11 @@ class Writer(ABC):
         known = entry is None or entry.decoded_token
         return self.intake.grammars.vocabulary.decode_bytes([token]) if self.intake.grammars and known else b""
 
-    def _envelope(self, choices: list[bytes], with_usage: bool) -> bytes:
-        usage = b',"usage":' + to_json(self._usage()) if with_usage else b""
-        return b"".join([self._head, b",".join(choices), b"]", usage, b"}"])
+    def _envelope(self, choices: bytes, with_usage: bool) -> bytes:
+        return self._head + choices + self._tail(with_usage)
+
+    def _tail(self, with_usage: bool) -> bytes:
+        return b'],"usage":%b}' % to_json(self._usage()) if with_usage else b"]}"
 
     def _usage(self) -> Json:
         return {
