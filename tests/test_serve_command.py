@@ -130,3 +130,8 @@ def test_bench_records_a_trace_of_a_server_that_drafts(qwen, tmp_path):
         assert server.stop() == 0
     lines = (line for plane in ProfileData.from_file(str(trace)).planes for line in plane.lines)
     assert sum("ffi_call" in event.name for line in lines for event in line.events) > 64
+
+
+def test_a_scheduling_policy_is_not_accepted_in_silence(caplog):
+    vllm_flags.report_ignored(parse(["serve", "model", "--scheduling-policy", "fcfs"]))
+    assert "--scheduling-policy is ignored" in caplog.text
