@@ -32,14 +32,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from full_size import AWQ, BLOCK_FP8, FP8, INT8, QWEN3_30B, plan_for, write_config
 
 from tpu_serve import LLM, SamplingParams
-from tpu_serve.cards import CARDS
 from tpu_serve.config import engine_config
+from tpu_serve.devices.cards import CARDS
+from tpu_serve.devices.hardware import find_hardware
 from tpu_serve.planning.roofline import decode_bound
 from tpu_serve.runner.head import compile_draw
 from tpu_serve.runner.plan import Plan
 from tpu_serve.runner.self_check import run_trials, trials
 from tpu_serve.runner.step import compile_step
-from tpu_serve.sharding.hardware import find_hardware
 
 DEADLINES = {"kernels": 110, "small model": 180, "tpu-serve": 410, "transformers": 470}  # in seconds from the start
 TIMED = {"bfloat16": None, "FP8": FP8, "INT8": INT8}

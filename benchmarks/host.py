@@ -25,7 +25,7 @@ import tiny
 from tpu_serve import SamplingParams
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.engine import Engine
-from tpu_serve.engine.generation import Generation
+from tpu_serve.engine.request import Generation
 from tpu_serve.runner.logprobs import Scores
 from tpu_serve.runner.pipeline import StepOutput
 from tpu_serve.serving.engine_thread import calm_collector

@@ -23,11 +23,11 @@ import jax
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.checkpoint.loading import load_weights
 from tpu_serve.config import EngineConfig
+from tpu_serve.devices.hardware import find_hardware
 from tpu_serve.planning.planner import Planner
-from tpu_serve.sharding.hardware import find_hardware
 from tpu_serve.sharding.mesh import bytes_per_device
 
 WAYS = {

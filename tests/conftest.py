@@ -32,8 +32,8 @@ import tiny
 from formats import Compressed
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_serve.cards import CARDS
-from tpu_serve.ops.backend import choose_backend
+from tpu_serve.backends.backend import choose_backend
+from tpu_serve.devices.cards import CARDS
 
 gc.set_threshold(100_000)  # tracing makes many objects, and each full collection walks all of torch
 

@@ -4,11 +4,11 @@ import json
 
 import jax
 
-from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.config import engine_config
+from tpu_serve.devices.hardware import Hardware, find_hardware
 from tpu_serve.planning.planner import Planner
 from tpu_serve.planning.targets import Target
-from tpu_serve.sharding.hardware import Hardware, find_hardware
 from tpu_serve.sharding.mesh import AXIS
 
 QWEN3_30B = dict(

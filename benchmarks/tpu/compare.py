@@ -20,7 +20,7 @@ from tokamax._src.ops.experimental.gmm_v2.gmm_v2 import gmm_v2
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel as rpa
 from workloads import FORMATS, HEAD_DIM, QWEN3_30B, TOP_K, Attention, Experts, array, spread_lengths
 
-from tpu_serve.weight import FP8, Weight
+from tpu_serve.operands.weight import FP8, Weight
 
 CHIPS = ("v6e", "v7x")
 ATTENTION = {

@@ -31,7 +31,7 @@ from jax.extend.core import Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from listing import Counts, Machine
 
-from tpu_serve.chips import CHIPS
+from tpu_serve.devices.chips import CHIPS
 
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "v7x": "tpu7x:2x2x1"}
 DELAY_SLOTS = {"v5e": 4, "v6e": 4, "v7x": 6}

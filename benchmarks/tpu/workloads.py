@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_serve.chips import CHIPS
+from tpu_serve.backends.backend import Backend
+from tpu_serve.devices.chips import CHIPS
+from tpu_serve.operands.ragged import RaggedBatch
+from tpu_serve.operands.weight import FP8, Weight
 from tpu_serve.ops.attention import paged_attention, plan_writes
-from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.experts import routed_experts
 from tpu_serve.ops.pool import pool_row
-from tpu_serve.pallas_kernels.ragged import RaggedBatch
-from tpu_serve.weight import FP8, Weight
 
 HEAD_DIM, EXPERTS, TOP_K, LAYERS = 128, 128, 8, 2
 MAX_MODEL_LEN, PAGE_SIZE = 8192, 128

@@ -18,20 +18,20 @@ import numpy as np
 import orbax.checkpoint as ocp
 from tqdm.auto import tqdm
 
-from tpu_serve.checkpoint.contents import download
-from tpu_serve.checkpoint.converted import MANIFEST, Entry, Manifest, is_converted, read_manifest
+from tpu_serve.backends import choose_backend
 from tpu_serve.checkpoint.description import read_description
-from tpu_serve.checkpoint.folder import INDEX, SMALL_FILES, Folder
+from tpu_serve.checkpoint.files.contents import download
+from tpu_serve.checkpoint.files.converted import MANIFEST, Entry, Manifest, is_converted, read_manifest
+from tpu_serve.checkpoint.files.folder import INDEX, SMALL_FILES, Folder
+from tpu_serve.checkpoint.files.tensors import Tensor
 from tpu_serve.checkpoint.formats.compressed_tensors import by_channel
 from tpu_serve.checkpoint.matching import Matcher
-from tpu_serve.checkpoint.schemes import QUANTIZED_ON_LOAD
 from tpu_serve.checkpoint.sources import MatrixSource, Piece, read_quantized
 from tpu_serve.checkpoint.stored import StoredMatrix
-from tpu_serve.checkpoint.tensors import Tensor
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import CheckpointError, ConfigError, TpuServeError
-from tpu_serve.ops.backend import Backend
-from tpu_serve.sharding.rules import Rules
+from tpu_serve.operands.weight import QUANTIZED_ON_LOAD
+from tpu_serve.sharding.rules import ShardingRules
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,10 @@ def convert(model: str, out: Path, config: EngineConfig, overwrite: bool) -> Non
         raise ConfigError("the checkpoint is quantized already; leave --quantization unset")
     matcher = Matcher(contents, stored)
     sources, _ = matcher.match(
-        family.declare(Rules(1, 1, expert_parallel=True)), family.unused, config, Backend("xla", "cpu")
+        family.declare(ShardingRules(1, 1, expert_parallel=True)),
+        family.unused,
+        config,
+        choose_backend("xla", "cpu", "cpu"),
     )
     download(folder)
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_serve.checkpoint.contents import read_contents
-from tpu_serve.checkpoint.converted import is_converted
-from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.files.contents import read_contents
+from tpu_serve.checkpoint.files.converted import is_converted
+from tpu_serve.checkpoint.files.folder import Folder
+from tpu_serve.checkpoint.files.tensors import FLOATS, Contents
 from tpu_serve.checkpoint.formats import SIDE_FILES, parse_quantization, section_of
 from tpu_serve.checkpoint.formats.compressed_tensors import as_converted
 from tpu_serve.checkpoint.formats.encoding import Quantization
-from tpu_serve.checkpoint.tensors import FLOATS, Contents
 from tpu_serve.errors import CheckpointError
 from tpu_serve.models import parse_family
 from tpu_serve.models.family import Family

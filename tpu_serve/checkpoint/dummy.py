@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from tpu_serve.layers.decoder import Decoder
+from tpu_serve.operands.weight import Weight, reinterpret
 from tpu_serve.sharding.mesh import shardings_of
-from tpu_serve.weight import Weight, reinterpret
 
 SPREAD = 8.0  # of quantized values; every narrow type can hold it
 TABLE_SIZE = 32.0  # embeddings outweigh what layers add, or tokens would grow alike and share too few experts

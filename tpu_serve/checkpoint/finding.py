@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tpu_serve.checkpoint.files.tensors import FLOATS, Tensor
 from tpu_serve.checkpoint.formats.encoding import OUTPUTS, Encoding
 from tpu_serve.checkpoint.stored import Form, Grid, Packing, Shape, StoredMatrix
-from tpu_serve.checkpoint.tensors import FLOATS, Tensor
 
 
 @dataclass(frozen=True)

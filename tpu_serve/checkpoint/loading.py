@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from tpu_serve.checkpoint.reading import Task, jobs
+from tpu_serve.checkpoint.files.reading import Task, jobs
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.sharding.mesh import allocate_zeros, bytes_per_device, put_rows, shardings_of
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import jax
 
+from tpu_serve.backends.backend import Backend
 from tpu_serve.checkpoint.faults import refuse_if
+from tpu_serve.checkpoint.files.tensors import FLOATS, Contents, Tensor
 from tpu_serve.checkpoint.finding import Search, Wanted, companions, find_matrix, transposed
 from tpu_serve.checkpoint.formats.encoding import Encoding, Quantization
 from tpu_serve.checkpoint.schemes import choose_storage
 from tpu_serve.checkpoint.sources import CacheScalesSource, MatrixSource, Piece, VectorSource
 from tpu_serve.checkpoint.stored import Form, StoredMatrix
-from tpu_serve.checkpoint.tensors import FLOATS, Contents, Tensor
 from tpu_serve.config import EngineConfig
 from tpu_serve.layers.decoder import Decoder
-from tpu_serve.ops.backend import Backend
-from tpu_serve.sharding.specs import CacheScalesSpec, MatrixSpec, Outputs, Stored, VectorSpec
-from tpu_serve.weight import FP8
+from tpu_serve.models.weight_specs import CacheScalesSpec, MatrixSpec, Projection, TensorRef, VectorSpec
+from tpu_serve.operands.weight import FP8
 
 # Tensors that go unread, and why that is no loss.
 RECOMPUTED = {r"\.rotary_emb\.inv_freq$": "rope frequencies come from the config"}
@@ -41,7 +41,7 @@ class Matcher:
     used: set[str] = field(default_factory=set)
     biases: set[str] = field(default_factory=set)  # those that the model has
     transposed_modules: set[str] = field(default_factory=set)
-    found: dict[tuple[Stored, ...], tuple[Piece, ...]] = field(default_factory=dict)  # by the places to look in
+    found: dict[tuple[TensorRef, ...], tuple[Piece, ...]] = field(default_factory=dict)  # by the places to look in
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -94,7 +94,7 @@ class Matcher:
             return VectorSource(spec, ())
         search, places = Search(self.tensors), [part.places[0] for part in spec.parts]
         found = [
-            search.take(p.name, [(part.share.size * p.parts,)], FLOATS)
+            search.take(p.name, [(part.shard.size * p.parts,)], FLOATS)
             for part, p in zip(spec.parts, places, strict=True)
         ]
         self.used.update(place.name for place in places)
@@ -119,30 +119,30 @@ class Matcher:
         on_load = None if self.quantization else config.quantization
         return MatrixSource(spec, pieces, choose_storage(spec, kinds or {"bfloat16"}, on_load, config, backend))
 
-    def _pieces(self, spec: MatrixSpec, part: Outputs) -> tuple[Piece, ...]:
+    def _pieces(self, spec: MatrixSpec, part: Projection) -> tuple[Piece, ...]:
         if part.places not in self.found:
             self.found[part.places] = self._search(spec, part)
         return self.found[part.places]
 
-    def _search(self, spec: MatrixSpec, part: Outputs) -> tuple[Piece, ...]:
+    def _search(self, spec: MatrixSpec, part: Projection) -> tuple[Piece, ...]:
         experts = range(spec.experts.size if spec.experts else 1)
 
-        def exists(place: Stored) -> bool:
+        def exists(place: TensorRef) -> bool:
             each = (self._wanted(spec, part, place, expert) for expert in experts)
             names = (name for wanted in each for name in (wanted.name, *companions(wanted, self._encodings(wanted))))
             return any(name in self.tensors or (self.contents and name in self.contents.lost) for name in names)
 
         place = part.places[0] if len(part.places) == 1 else next(filter(exists, part.places), part.places[0])
-        first_row = part.share.size * place.part
+        first_row = part.shard.size * place.part
         if "{expert}" not in place.name:
             matrix = self._take(self._wanted(spec, part, place, 0), spec)
             return tuple(Piece(matrix, expert, first_row) for expert in experts) if matrix else ()
         each = (self._take(self._wanted(spec, part, place, expert), spec) for expert in experts)
         return tuple(Piece(matrix, 0, first_row) for matrix in each if matrix)
 
-    def _wanted(self, spec: MatrixSpec, part: Outputs, place: Stored, expert: int) -> Wanted:
+    def _wanted(self, spec: MatrixSpec, part: Projection, place: TensorRef, expert: int) -> Wanted:
         fused = spec.experts if "{expert}" not in place.name else None
-        shape = (fused.size if fused else 1, part.share.size * place.parts, spec.inputs.size)
+        shape = (fused.size if fused else 1, part.shard.size * place.parts, spec.inputs.size)
         return Wanted(place.name.format(expert=expert), Form(shape), bool(fused), place.parts, place.kernel)
 
     def _take(self, wanted: Wanted, spec: MatrixSpec) -> StoredMatrix | None:

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Float32, Int8, Int32, Shaped
 
-from tpu_serve.weight import LIMITS, NIBBLES
+from tpu_serve.operands.weight import LIMITS, NIBBLES
 
 Values = Shaped[np.ndarray, "outputs inputs"]
 Scales = Float32[np.ndarray, "outputs blocks"]

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tpu_serve.backends.backend import Backend
+from tpu_serve.checkpoint.files.tensors import FLOATS
 from tpu_serve.checkpoint.formats.encoding import Encoding
-from tpu_serve.checkpoint.tensors import FLOATS
-from tpu_serve.chips import LANES
 from tpu_serve.config import EngineConfig
+from tpu_serve.devices.chips import LANES
 from tpu_serve.errors import CheckpointError
-from tpu_serve.ops.backend import Backend
-from tpu_serve.pallas_kernels.ragged import round_up
-from tpu_serve.sharding.specs import MatrixSpec
-from tpu_serve.weight import FP8, LIMITS, NIBBLES, Scheme
-
-QUANTIZED_ON_LOAD = {"int8": "int8", "fp8": FP8}
+from tpu_serve.models.weight_specs import MatrixSpec
+from tpu_serve.operands.ragged import round_up
+from tpu_serve.operands.weight import FP8, LIMITS, NIBBLES, QUANTIZED_ON_LOAD, Scheme
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,6 @@ class Storage:
     inputs: int
     blocks: int  # scales for each output; 0 if there are none
     has_zeros: bool
-    reason: str  # for the arithmetic
 
 
 def choose_storage(
@@ -59,9 +56,11 @@ def choose_storage(
     elif encodings and dtype in FLOATS:
         reason = "its parts are stored in different formats, so they are widened"
     outputs = round_up(
-        sum(part.share.width for part in spec.parts), 1 if spec.role == "embedding" else backend.alignment
+        sum(part.shard.width for part in spec.parts), 1 if spec.role == "embedding" else backend.alignment
     )
-    return Storage(scheme, backend.buffer_dtype(scheme.dtype), outputs, inputs, blocks, has_zeros, reason)
+    return Storage(
+        replace(scheme, reason=reason), backend.buffer_dtype(scheme.dtype), outputs, inputs, blocks, has_zeros
+    )
 
 
 def _activations(

@@ -10,14 +10,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpu_serve.checkpoint import numbers
-from tpu_serve.checkpoint.reading import Extent, Task
+from tpu_serve.checkpoint.files.reading import Extent, Task
+from tpu_serve.checkpoint.files.tensors import FLOATS, Tensor
 from tpu_serve.checkpoint.schemes import Storage
 from tpu_serve.checkpoint.stored import StoredMatrix
-from tpu_serve.checkpoint.tensors import FLOATS, Tensor
 from tpu_serve.errors import CheckpointError
+from tpu_serve.models.weight_specs import CacheScalesSpec, MatrixSpec, VectorSpec
+from tpu_serve.operands.weight import FP8, NIBBLES, Weight
 from tpu_serve.sharding.mesh import sharded
-from tpu_serve.sharding.specs import CacheScalesSpec, MatrixSpec, VectorSpec
-from tpu_serve.weight import FP8, NIBBLES, Weight
 
 VALUES_IN_A_TASK = 2**22
 VALUES_AT_ONCE = 2**18  # keeps the temporaries of a conversion in the cache
@@ -52,13 +52,13 @@ class MatrixSource:
         def array(inputs: tuple[int, ...], dtype: Any) -> Any:
             sides = (storage.outputs, inputs[0]) if storage.scheme.outputs_first else (*inputs, storage.outputs)
             output_axis, input_axis = (2, 3) if storage.scheme.outputs_first else (1 + len(sides), 2)
-            axes = [(1, spec.experts), (output_axis, spec.parts[0].share), (input_axis, spec.inputs)]
+            axes = [(1, spec.experts), (output_axis, spec.parts[0].shard), (input_axis, spec.inputs)]
             split = next((axis for axis, share in axes if share and share.spans), None)
             return sharded(mesh, (layers, groups, *sides), dtype, split)
 
         values = array((storage.inputs // (NIBBLES if storage.scheme.dtype == "int4" else 1),), storage.buffer_dtype)
         scales = array((storage.blocks, 1), np.float32) if storage.blocks else None
-        padding = storage.outputs - sum(part.share.width for part in spec.parts)
+        padding = storage.outputs - sum(part.shard.width for part in spec.parts)
         return Weight(values, scales, scales if storage.has_zeros else None, storage.scheme, padding=padding)
 
     def tasks(self, device: int, out: Any, layer: int) -> Iterator[Task]:
@@ -75,11 +75,11 @@ class MatrixSource:
         for group, expert in enumerate(self.spec.experts.span(device) if self.spec.experts else [0]):
             whole, offset = [by_output(array, group) for array in (values, out.scales, out.zeros)], 0
             for part, pieces in zip(self.spec.parts, self.pieces, strict=True):
-                span = part.share.span(device) if columns else range(0)
+                span = part.shard.span(device) if columns else range(0)
                 for done in range(0, len(span), step):
                     target = _Target(*(None if array is None else array[offset + done :] for array in whole))  # type: ignore[arg-type]
                     yield self._task(target, pieces[expert], span[done : done + step], columns, verify=not done)
-                offset += part.share.width
+                offset += part.shard.width
 
     def _task(self, target: _Target, piece: Piece, span: range, columns: range, verify: bool) -> Task:
         rows = range(piece.first_row + span.start, piece.first_row + span.stop)
@@ -141,20 +141,20 @@ class VectorSource:
     tensors: tuple[Tensor, ...]  # by part; none for dummy weights
 
     def abstract(self, mesh: Mesh, layers: int) -> jax.ShapeDtypeStruct:
-        width = sum(part.share.width for part in self.spec.parts)
-        return sharded(mesh, (layers, width), np.float32, 1 if self.spec.parts[0].share.spans else None)
+        width = sum(part.shard.width for part in self.spec.parts)
+        return sharded(mesh, (layers, width), np.float32, 1 if self.spec.parts[0].shard.spans else None)
 
     def tasks(self, device: int, out: np.ndarray, layer: int) -> Iterator[Task]:
         yield Task(partial(self._fill, out[layer], device), _extents(self.tensors))
 
     def _fill(self, out: np.ndarray, device: int) -> None:
         for part, tensor in zip(self.spec.parts, self.tensors, strict=True):
-            span, first = part.share.span(device), part.share.size * part.places[0].part
+            span, first = part.shard.span(device), part.shard.size * part.places[0].part
             if span:
                 out[: len(span)] = tensor.flat(first + span.start, first + span.stop)
             if not np.isfinite(out[: len(span)]).all():
                 raise CheckpointError(f"{tensor.name} holds NaN or infinity")
-            out = out[part.share.width :]
+            out = out[part.shard.width :]
 
 
 @dataclass(frozen=True)

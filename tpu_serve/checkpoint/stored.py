@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float32, Int, Int8, Int32, Shaped
 
+from tpu_serve.checkpoint.files.reading import Extent
+from tpu_serve.checkpoint.files.tensors import Tensor
 from tpu_serve.checkpoint.formats.encoding import Encoding
-from tpu_serve.checkpoint.reading import Extent
-from tpu_serve.checkpoint.tensors import Tensor
 from tpu_serve.errors import CheckpointError
 
 Shape = tuple[int, int, int]  # experts, outputs, inputs

@@ -19,7 +19,7 @@ from tpu_serve.validation import reported_as
 
 if TYPE_CHECKING:
     from tpu_serve.engine.engine import Engine
-    from tpu_serve.runner.hosts import Hosts
+    from tpu_serve.runner.hosts.group import Hosts
 
 KEY_VARIABLES = ("TPU_SERVE_API_KEY", "VLLM_API_KEY")
 
@@ -93,7 +93,7 @@ def _model(arguments: argparse.Namespace) -> str:
 
 
 def _read_template(path_or_text: str) -> str:
-    from tpu_serve.engine.tokenizer import check_template
+    from tpu_serve.engine.text.tokenizer import check_template
 
     template = path_or_text
     if "{{" not in template and "{%" not in template:

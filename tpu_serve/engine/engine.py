@@ -14,19 +14,19 @@ import numpy as np
 
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.drafts import DraftCounts, Lookup
-from tpu_serve.engine.generation import Completion, Generation
 from tpu_serve.engine.intake import Intake
+from tpu_serve.engine.request import Completion, Generation
 from tpu_serve.engine.routes import RouteLog
-from tpu_serve.engine.scheduler import Chunk, Scheduler
 from tpu_serve.engine.startup import Startup
 from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.outputs import Logprob
 from tpu_serve.runner.batch import Work
-from tpu_serve.runner.hosts import Hosts
+from tpu_serve.runner.hosts.group import Hosts
 from tpu_serve.runner.logprobs import Scores
 from tpu_serve.runner.pipeline import StepOutput
 from tpu_serve.runner.runner import Runner
 from tpu_serve.runner.sampling import NO_TOKEN, draw_row, last_drawn_by, needs_adjustments
+from tpu_serve.scheduling.scheduler import Chunk, Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -145,9 +145,9 @@ class Engine:
         features = []
         for image in request.images:
             first, last = max(start, image.span.start), min(end, image.span.stop)
-            if first < last and self.plan.imaging:
+            if first < last and self.plan.image_config:
                 if image.features is None:
-                    image.features = self.runner.encode_image(self.plan.imaging, image.pixels)
+                    image.features = self.runner.encode_image(self.plan.image_config, image.pixels)
                 features.append((first - start, image.features[:, first - image.span.start : last - image.span.start]))
             if end >= image.span.stop and completion.index == request.params.n - 1:
                 image.features = None
@@ -216,9 +216,9 @@ class Engine:
             self.scheduler.add(completion)
 
     def _new_scheduler(self) -> Scheduler[Completion]:
-        paging, limits = self.plan.paging, self.plan.limits
+        cache_size, limits = self.plan.cache_size, self.plan.limits
         caching, stages = self.config.enable_prefix_caching, len(self.plan.stages)
-        return Scheduler(paging.pages, paging.page_size, limits.sequences, limits.tokens, caching, stages)
+        return Scheduler(cache_size.num_blocks, cache_size.block_size, limits.sequences, limits.tokens, caching, stages)
 
 
 def _draft(chunk: Chunk[Completion]) -> list[int]:

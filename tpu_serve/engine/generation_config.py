@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpu_serve.config import EngineConfig
-from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.engine.text.tokenizer import Tokenizer
 from tpu_serve.errors import CheckpointError, ConfigError, RequestError, TpuServeError
 from tpu_serve.sampling_params import SamplingParams
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from tpu_serve.engine.reasoning import CLOSE, OPEN, Thought
-from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.engine.reasoning import CLOSE, OPEN, ReasoningState
+from tpu_serve.engine.text.tokenizer import Tokenizer
 from tpu_serve.errors import RequestError
 from tpu_serve.sampling_params import StructuredOutputsParams
 
@@ -124,22 +124,22 @@ class Grammars:
         except ValueError as error:
             raise RequestError(f"llguidance cannot read this model's tokenizer: {error}") from None
 
-    def matcher(self, wanted: StructuredOutputsParams, thought: Thought) -> LLMatcher:
+    def matcher(self, wanted: StructuredOutputsParams, thought: ReasoningState) -> LLMatcher:
         try:
             answer = lark_of(wanted)
             alone = self._compile(answer)  # first, so that an error speaks of the caller's own lines
         except UnicodeEncodeError:
             raise RequestError("the structured output is not valid Unicode") from None
-        return alone if thought is Thought.NONE else self._compile(self._after_thought(answer, thought))
+        return alone if thought is ReasoningState.NONE else self._compile(self._after_thought(answer, thought))
 
-    def _after_thought(self, answer: str, thought: Thought) -> str:
+    def _after_thought(self, answer: str, thought: ReasoningState) -> str:
         opening, closing = (tag_rule(tag, self._tokenizer) for tag in (OPEN, CLOSE))
         if CLOSE in self._tokenizer.added_tokens:
             rest = f"rest: TEXT {closing}\nTEXT: /(?s:.*)/ & ~/(?s:.*){regex_to_lark(CLOSE)}(?s:.*)/"
         else:
             rest = f"rest[lazy]: /(?s:.*)/ {closing}"
         opening = f'("\\n"? {opening})'
-        start = f"({opening} rest GAP?)?" if thought is Thought.OPTIONAL else f"{opening}? rest GAP?"
+        start = f"({opening} rest GAP?)?" if thought is ReasoningState.OPTIONAL else f"{opening}? rest GAP?"
         return f"start: {start} answer\n{rest}\nGAP: /\\n{{1,2}}/\nanswer: {nested_rule(answer)}"
 
     def _compile(self, lark: str) -> LLMatcher:

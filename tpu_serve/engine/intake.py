@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.generation_config import FILE, GenerationConfig
 from tpu_serve.engine.grammar import Grammars
 from tpu_serve.engine.images import ImageReader
-from tpu_serve.engine.reasoning import THOUGHT_TAGS, Thought, thought_after
+from tpu_serve.engine.reasoning import REASONING_TAGS, ReasoningState, reasoning_state_after
 from tpu_serve.engine.request import Request
-from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.engine.text.tokenizer import Tokenizer
 from tpu_serve.errors import ConfigError, RequestError
 from tpu_serve.sampling_params import SamplingParams
 
@@ -27,8 +27,8 @@ class Intake:
     """Any thread may use it, while the engine steps."""
 
     def __init__(self, folder: Folder, config: EngineConfig, plan: "Plan") -> None:
-        vocab_size, max_model_len = plan.family.vocab_size, plan.paging.max_model_len
-        self.images = ImageReader(plan.imaging, config, max_model_len)
+        vocab_size, max_model_len = plan.family.vocab_size, plan.cache_size.max_model_len
+        self.images = ImageReader(plan.image_config, config, max_model_len)
         self.tokenizer = tokenizer = None if config.skip_tokenizer_init else Tokenizer(folder.path)
         self.vocab_size, self.max_model_len = vocab_size, max_model_len
         self._seeds, self._ids = random.Random(config.seed), itertools.count()
@@ -80,10 +80,10 @@ class Intake:
         self.check_tokens("stop_token_ids", params.stop_token_ids)
         self.check_tokens("logit_bias", params.logit_bias or ())
 
-        thought, matcher, hidden = Thought.NONE, None, frozenset[int]()
+        thought, matcher, hidden = ReasoningState.NONE, None, frozenset[int]()
         if self.tokenizer and self._reasoning_parser and may_think is not False:
-            thought = thought_after(tokens, self.tokenizer, self._reasoning_parser, is_chat=bool(may_think))
-            tags = [*tags, *THOUGHT_TAGS]
+            thought = reasoning_state_after(tokens, self.tokenizer, self._reasoning_parser, is_chat=bool(may_think))
+            tags = [*tags, *REASONING_TAGS]
         if self.grammars and params.structured_outputs:
             matcher = self.grammars.matcher(params.structured_outputs, thought)
         if self.tokenizer and params.skip_special_tokens:
@@ -99,7 +99,7 @@ class Intake:
             hidden_tokens=hidden,
             tokenizer=self.tokenizer,
             matcher=matcher,
-            thought=thought,
+            reasoning=thought,
             cache_salt=salt,
             images=images,
         )

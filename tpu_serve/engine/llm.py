@@ -11,15 +11,14 @@ from tqdm.auto import tqdm
 
 from tpu_serve.config import engine_config
 from tpu_serve.engine.engine import Engine
-from tpu_serve.engine.generation import Generation
 from tpu_serve.engine.intake import Prompt
-from tpu_serve.engine.messages import Conversation
+from tpu_serve.engine.request import Generation
 from tpu_serve.engine.startup import follow
+from tpu_serve.engine.text.messages import Conversation
 from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.notes import show_notes
 from tpu_serve.outputs import RequestOutput
-from tpu_serve.planning.describing import describe
-from tpu_serve.planning.report import PlanReport
+from tpu_serve.planning.report import PlanReport, describe
 from tpu_serve.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None

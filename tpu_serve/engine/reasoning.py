@@ -4,24 +4,26 @@ import enum
 import itertools
 from collections.abc import Sequence
 
-from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.engine.text.tokenizer import Tokenizer
 
-THOUGHT_TAGS = OPEN, CLOSE = "<think>", "</think>"
+REASONING_TAGS = OPEN, CLOSE = "<think>", "</think>"
 
 
-class Thought(enum.Enum):
+class ReasoningState(enum.Enum):
     NONE = enum.auto()  # the output is all answer
     OPTIONAL = enum.auto()  # it is a thought only if it begins with the opening tag
     OPEN = enum.auto()  # it is a thought until the closing tag
 
 
-def thought_after(prompt: Sequence[int], tokenizer: Tokenizer, parser: str, is_chat: bool) -> Thought:
+def reasoning_state_after(prompt: Sequence[int], tokenizer: Tokenizer, parser: str, is_chat: bool) -> ReasoningState:
     """Only the last turn counts: earlier ones may hold old thoughts, or a user's mention of the tags."""
-    markers = {token for text, token in tokenizer.added_tokens.items() if text not in THOUGHT_TAGS}
+    markers = {token for text, token in tokenizer.added_tokens.items() if text not in REASONING_TAGS}
     last_turn = list(itertools.takewhile(lambda token: token not in markers, reversed(prompt)))[::-1]
     text = tokenizer.decode(last_turn)
     opened, closed = text.rfind(OPEN), text.rfind(CLOSE)
     is_chat = is_chat or len(last_turn) < len(prompt) - 1  # a marker that is not the first token ends a turn
     if closed > opened or not (is_chat or opened >= 0):
-        return Thought.NONE
-    return Thought.OPEN if opened >= 0 or parser == "deepseek_r1" else Thought.OPTIONAL  # R1 may omit the opening tag
+        return ReasoningState.NONE
+    return (
+        ReasoningState.OPEN if opened >= 0 or parser == "deepseek_r1" else ReasoningState.OPTIONAL
+    )  # R1 may omit the opening tag

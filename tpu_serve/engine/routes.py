@@ -11,8 +11,8 @@ from tpu_serve.runner.plan import Plan
 
 class RouteLog:
     def __init__(self, plan: Plan) -> None:
-        self._page_size, layers = plan.paging.page_size, plan.stages[0].weights.expert_layers
-        self._routes = np.zeros((plan.paging.tokens, layers, plan.family.rows_per_token), np.int16)
+        self._page_size, layers = plan.cache_size.block_size, plan.stages[0].weights.expert_layers
+        self._routes = np.zeros((plan.cache_size.tokens, layers, plan.family.rows_per_token), np.int16)
 
     def record(self, works: Sequence[Work], routes: Int[np.ndarray, "layers tokens top_k"]) -> None:
         """Steps must come in the order in which they ran, as they reuse pages."""

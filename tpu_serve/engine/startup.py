@@ -7,16 +7,16 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from tpu_serve.checkpoint.contents import download
-from tpu_serve.checkpoint.folder import Folder
-from tpu_serve.checkpoint.tensors import Contents
+from tpu_serve.checkpoint.files.contents import download
+from tpu_serve.checkpoint.files.folder import Folder
+from tpu_serve.checkpoint.files.tensors import Contents
 from tpu_serve.config import EngineConfig
 from tpu_serve.planning.advice import fitting_plan
-from tpu_serve.planning.describing import summary
 from tpu_serve.planning.planner import Planner
+from tpu_serve.planning.report import summary
 from tpu_serve.runner import runner
 from tpu_serve.runner.compile_cache import keep_programs
-from tpu_serve.runner.hosts import Hosts
+from tpu_serve.runner.hosts.group import Hosts
 from tpu_serve.runner.pipeline import Pipeline
 from tpu_serve.runner.self_check import check_kernels
 
@@ -35,7 +35,7 @@ class Startup:
         self._contents = planner.contents
         self._agree(lambda: _versions() | config.model_dump(exclude=OWN_SETTINGS) | _model(planner))
         self.plan = fitting_plan(planner, hosts.find_hardware())
-        self._agree(lambda: {"the plan": summary(self.plan), "the image processor": self.plan.imaging})
+        self._agree(lambda: {"the plan": summary(self.plan), "the image processor": self.plan.image_config})
 
     def load(self) -> Pipeline:
         plan = self.plan

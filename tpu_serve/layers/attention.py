@@ -6,10 +6,10 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from tpu_serve.layers.context import Context
 from tpu_serve.layers.norm import RmsNorm
+from tpu_serve.operands.weight import Weight
 from tpu_serve.ops.attention import paged_attention
 from tpu_serve.ops.pool import Pool
-from tpu_serve.sharding.mesh import all_sum
-from tpu_serve.weight import Weight
+from tpu_serve.sharding.mesh import all_reduce
 
 
 class Attention(struct.PyTreeNode):
@@ -40,7 +40,7 @@ class Attention(struct.PyTreeNode):
         attended, pool = paged_attention(
             queries, keys, values, *place, context.backend, scale=self.scale, cache_scales=scales
         )
-        return _biased(all_sum(context.linear(attended.reshape(len(x), -1), self.output)), self.output_bias), pool
+        return _biased(all_reduce(context.linear(attended.reshape(len(x), -1), self.output)), self.output_bias), pool
 
 
 def _biased(x: Float[Array, "tokens width"], bias: Float32[Array, " width"] | None) -> Float[Array, "tokens width"]:

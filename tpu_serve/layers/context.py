@@ -5,12 +5,12 @@ from typing import Any
 
 from jaxtyping import Array, Float, Int32
 
+from tpu_serve.backends.backend import Backend
 from tpu_serve.layers.rope import Rotation
+from tpu_serve.operands.ragged import RaggedBatch
+from tpu_serve.operands.weight import Weight
 from tpu_serve.ops.attention import Writes
-from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.matmul import grouped_matmul
-from tpu_serve.pallas_kernels.ragged import RaggedBatch
-from tpu_serve.weight import Weight
 
 
 @dataclass(frozen=True)

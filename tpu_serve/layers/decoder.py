@@ -8,19 +8,19 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from tpu_serve.backends.backend import Backend
 from tpu_serve.layers.attention import Attention
 from tpu_serve.layers.context import Context
 from tpu_serve.layers.feed_forward import Chosen, Mlp, Moe
 from tpu_serve.layers.norm import RmsNorm
 from tpu_serve.layers.rope import Rope
 from tpu_serve.layers.vision import VisionTower
+from tpu_serve.operands.ragged import RaggedBatch
+from tpu_serve.operands.weight import Weight, reinterpret, select_layer
 from tpu_serve.ops.attention import plan_writes
-from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.matmul import grouped_matmul
 from tpu_serve.ops.pool import Pool
-from tpu_serve.pallas_kernels.ragged import RaggedBatch
-from tpu_serve.sharding.mesh import all_sum, first_local
-from tpu_serve.weight import Weight, reinterpret, select_layer
+from tpu_serve.sharding.mesh import all_reduce, first_local
 
 
 class Seen(NamedTuple):
@@ -45,7 +45,7 @@ class Embedding(struct.PyTreeNode):
         local = tokens - first_local(self.table.outputs)
         ours = (local >= 0) & (local < self.table.outputs)
         rows = reinterpret(self.table.values[0, 0, jnp.where(ours, local, 0)], self.table.scheme.dtype)
-        return all_sum(jnp.where(ours[:, None], rows.astype(dtype), 0)) * self.multiplier
+        return all_reduce(jnp.where(ours[:, None], rows.astype(dtype), 0)) * self.multiplier
 
 
 class Block(struct.PyTreeNode):

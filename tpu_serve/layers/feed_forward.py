@@ -6,9 +6,9 @@ from jaxtyping import Array, Float, Int32
 
 from tpu_serve.layers.context import Context
 from tpu_serve.layers.routers import Router
+from tpu_serve.operands.weight import Weight
 from tpu_serve.ops.experts import routed_experts
-from tpu_serve.sharding.mesh import all_sum, first_local
-from tpu_serve.weight import Weight
+from tpu_serve.sharding.mesh import all_reduce, first_local
 
 Chosen = Int32[Array, "tokens top_k"]
 
@@ -20,7 +20,7 @@ class Mlp(struct.PyTreeNode):
     def __call__(
         self, x: Float[Array, "tokens hidden"], context: Context
     ) -> tuple[Float[Array, "tokens hidden"], None]:
-        return all_sum(self.own_part(x, context)), None
+        return all_reduce(self.own_part(x, context)), None
 
     def own_part(self, x: Float[Array, "tokens hidden"], context: Context) -> Float[Array, "tokens hidden"]:
         return context.linear(context.linear(x, self.gate_up, gated=True), self.down)
@@ -45,4 +45,6 @@ class Moe(struct.PyTreeNode):
         ours = (group >= 0) & (group < groups) & (jnp.arange(tokens)[:, None] < context.batch.token_count)
         group, expected = jnp.where(ours, group, groups), max(tokens * top_k // self.experts, 1)
         routed = routed_experts(x, self.gate_up, self.down, group, shares, context.backend, rows_per_group=expected)
-        return all_sum((routed + self.shared.own_part(x, context) if self.shared else routed).astype(x.dtype)), chosen
+        return all_reduce(
+            (routed + self.shared.own_part(x, context) if self.shared else routed).astype(x.dtype)
+        ), chosen

@@ -7,8 +7,8 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from tpu_serve.layers.context import Context
+from tpu_serve.operands.weight import Weight
 from tpu_serve.ops.experts import softmax_top_k
-from tpu_serve.weight import Weight
 
 Routes = tuple[Float32[Array, "tokens top_k"], Int32[Array, "tokens top_k"]]
 

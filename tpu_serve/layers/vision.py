@@ -15,13 +15,13 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from tpu_serve.backends.backend import Backend
 from tpu_serve.layers.norm import LayerNorm
 from tpu_serve.layers.rope import Rope, Rotation
-from tpu_serve.ops.backend import Backend
+from tpu_serve.operands.weight import Weight, reinterpret, select_layer
 from tpu_serve.ops.full_attention import full_attention
 from tpu_serve.ops.matmul import grouped_matmul
-from tpu_serve.sharding.mesh import all_sum
-from tpu_serve.weight import Weight, reinterpret, select_layer
+from tpu_serve.sharding.mesh import all_reduce
 
 Rows = Float[Array, "rows _"]
 
@@ -39,7 +39,7 @@ class Linear(struct.PyTreeNode):
 
     def __call__(self, x: Rows, used: InUse) -> Rows:
         y = grouped_matmul(x, self.weight, used.rows[None], used.backend)
-        return ((all_sum(y) if self.sums else y) + self.bias).astype(x.dtype)
+        return ((all_reduce(y) if self.sums else y) + self.bias).astype(x.dtype)
 
 
 class VisionMlp(struct.PyTreeNode):

@@ -5,14 +5,14 @@ from typing import Any, ClassVar, Literal
 
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.models.family import Family
-from tpu_serve.sharding.rules import Rules
+from tpu_serve.sharding.rules import ShardingRules
 from tpu_serve.validation import Few
 
 
 class _Dense(Family):
     attention_options: ClassVar[Mapping[str, Any]] = {}
 
-    def declare(self, rules: Rules) -> Decoder:
+    def declare(self, rules: ShardingRules) -> Decoder:
         options = self.attention_options
         blocks = [self.block(rules, layer, self.mlp(rules, f"{layer}.mlp"), **options) for layer in self.layers]
         return self.decoder(rules, blocks)

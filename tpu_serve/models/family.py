@@ -11,8 +11,8 @@ from tpu_serve.layers.decoder import Block, Decoder, Embedding, Head
 from tpu_serve.layers.feed_forward import Mlp, Moe
 from tpu_serve.layers.norm import RmsNorm
 from tpu_serve.models.rope_settings import RopeSettings
-from tpu_serve.sharding.rules import Heads, Rules, whole
-from tpu_serve.sharding.specs import cache_scales, matrix, outputs, vector
+from tpu_serve.models.weight_specs import cache_scales, matrix, projection, vector
+from tpu_serve.sharding.rules import Heads, ShardingRules, whole
 from tpu_serve.validation import Few, Positions, Positive, Width
 
 
@@ -39,7 +39,7 @@ class Family(BaseModel):
     tie_word_embeddings: bool = False
 
     @abstractmethod
-    def declare(self, rules: Rules) -> Decoder: ...
+    def declare(self, rules: ShardingRules) -> Decoder: ...
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class Family(BaseModel):
     def layers(self) -> list[str]:
         return [f"{self.prefix}.layers.{index}" for index in range(self.num_hidden_layers)]
 
-    def heads(self, rules: Rules) -> Heads:
+    def heads(self, rules: ShardingRules) -> Heads:
         return rules.heads(self.num_attention_heads, self.kv_heads, self.head_size)
 
     @model_validator(mode="before")
@@ -94,9 +94,9 @@ class Family(BaseModel):
         return self
 
     def norm(self, module: str, width: int | None = None) -> RmsNorm:
-        return RmsNorm(vector(outputs(whole(width or self.hidden_size), f"{module}.weight")), self.rms_norm_eps)
+        return RmsNorm(vector(projection(whole(width or self.hidden_size), f"{module}.weight")), self.rms_norm_eps)
 
-    def block(self, rules: Rules, layer: str, feed_forward: Mlp | Moe, **attention: Any) -> Block:
+    def block(self, rules: ShardingRules, layer: str, feed_forward: Mlp | Moe, **attention: Any) -> Block:
         return Block(
             self.norm(f"{layer}.input_layernorm"),
             self.attention(rules, f"{layer}.self_attn", **attention),
@@ -105,17 +105,23 @@ class Family(BaseModel):
         )
 
     def attention(
-        self, rules: Rules, module: str, *, scale: float | None = None, qk_norm: bool = False, output_bias: bool = True
+        self,
+        rules: ShardingRules,
+        module: str,
+        *,
+        scale: float | None = None,
+        qk_norm: bool = False,
+        output_bias: bool = True,
     ) -> Attention:
         """Without `output_bias`, attention_bias is for q, k and v only."""
         heads, hidden = self.heads(rules), whole(self.hidden_size)
-        shares = {"q_proj": heads.queries, "k_proj": heads.keys, "v_proj": heads.keys}
-        qkv_bias = vector(*(outputs(share, f"{module}.{name}.bias") for name, share in shares.items()))
+        shards = {"q_proj": heads.queries, "k_proj": heads.keys, "v_proj": heads.keys}
+        qkv_bias = vector(*(projection(shard, f"{module}.{name}.bias") for name, shard in shards.items()))
         return Attention(
-            qkv=matrix([outputs(share, f"{module}.{name}.weight") for name, share in shares.items()], hidden),
-            output=matrix([outputs(hidden, f"{module}.o_proj.weight")], heads.queries),
+            qkv=matrix([projection(shard, f"{module}.{name}.weight") for name, shard in shards.items()], hidden),
+            output=matrix([projection(hidden, f"{module}.o_proj.weight")], heads.queries),
             qkv_bias=qkv_bias if self.attention_bias else None,
-            output_bias=vector(outputs(hidden, f"{module}.o_proj.bias"))
+            output_bias=vector(projection(hidden, f"{module}.o_proj.bias"))
             if self.attention_bias and output_bias
             else None,
             query_norm=self.norm(f"{module}.q_norm", self.head_size) if qk_norm else None,
@@ -126,21 +132,26 @@ class Family(BaseModel):
             scale=self.head_size**-0.5 if scale is None else scale,
         )
 
-    def mlp(self, rules: Rules, module: str, width: int | None = None) -> Mlp:
+    def mlp(self, rules: ShardingRules, module: str, width: int | None = None) -> Mlp:
         inner, hidden = rules.split(width or self.intermediate_size), whole(self.hidden_size)
         return Mlp(
-            gate_up=matrix([outputs(inner, f"{module}.{name}_proj.weight") for name in ("gate", "up")], hidden),
-            down=matrix([outputs(hidden, f"{module}.down_proj.weight")], inner),
+            gate_up=matrix([projection(inner, f"{module}.{name}_proj.weight") for name in ("gate", "up")], hidden),
+            down=matrix([projection(hidden, f"{module}.down_proj.weight")], inner),
         )
 
     def decoder(
-        self, rules: Rules, blocks: Sequence[Block], *, embedding_multiplier: float = 1.0, logits_divisor: float = 1.0
+        self,
+        rules: ShardingRules,
+        blocks: Sequence[Block],
+        *,
+        embedding_multiplier: float = 1.0,
+        logits_divisor: float = 1.0,
     ) -> Decoder:
         vocabulary, hidden = rules.vocabulary(self.vocab_size), whole(self.hidden_size)
         names = [f"{self.prefix}.embed_tokens.weight", "lm_head.weight"]
         # A tied model may store its one table under either name.
         table, head = (
-            outputs(vocabulary, own, *[other] * self.tie_word_embeddings) for own, other in (names, names[::-1])
+            projection(vocabulary, own, *[other] * self.tie_word_embeddings) for own, other in (names, names[::-1])
         )
         norm = self.norm(f"{self.prefix}.norm")
         return Decoder(

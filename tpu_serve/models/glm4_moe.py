@@ -8,8 +8,8 @@ from tpu_serve.layers.decoder import Block, Decoder
 from tpu_serve.layers.feed_forward import Moe
 from tpu_serve.layers.routers import SigmoidRouter
 from tpu_serve.models.moe_family import MoeFamily
-from tpu_serve.sharding.rules import Rules, whole
-from tpu_serve.sharding.specs import outputs, vector
+from tpu_serve.models.weight_specs import projection, vector
+from tpu_serve.sharding.rules import ShardingRules, whole
 from tpu_serve.validation import Count, Integer, Positive, Width
 
 Natural = Annotated[Integer, Field(ge=0)]
@@ -42,17 +42,17 @@ class Glm4Moe(MoeFamily):
             raise ValueError("n_group and topk_group do not suit the number of experts")
         return self
 
-    def declare(self, rules: Rules) -> Decoder:
+    def declare(self, rules: ShardingRules) -> Decoder:
         return self.decoder(rules, [self._block(rules, layer, index) for index, layer in enumerate(self.layers)])
 
-    def _block(self, rules: Rules, layer: str, index: int) -> Block:
+    def _block(self, rules: ShardingRules, layer: str, index: int) -> Block:
         feed_forward = (self.mlp if index < self.first_k_dense_replace else self._moe)(rules, f"{layer}.mlp")
         return self.block(rules, layer, feed_forward, qk_norm=self.use_qk_norm, output_bias=False)
 
-    def _moe(self, rules: Rules, module: str) -> Moe:
+    def _moe(self, rules: ShardingRules, module: str) -> Moe:
         router = SigmoidRouter(
             self.router_weight(f"{module}.gate.weight"),
-            vector(outputs(whole(self.num_experts), f"{module}.gate.e_score_correction_bias")),
+            vector(projection(whole(self.num_experts), f"{module}.gate.e_score_correction_bias")),
             top_k=self.num_experts_per_tok,
             groups=self.n_group,
             top_groups=self.topk_group,

@@ -2,7 +2,7 @@
 
 from tpu_serve.layers.decoder import Block, Decoder
 from tpu_serve.models.moe_family import MoeFamily
-from tpu_serve.sharding.rules import Rules
+from tpu_serve.sharding.rules import ShardingRules
 from tpu_serve.validation import Positive, Real
 
 
@@ -14,13 +14,13 @@ class GraniteMoe(MoeFamily):
     residual_multiplier: Real = 1.0
     logits_scaling: Positive = 1.0
 
-    def declare(self, rules: Rules) -> Decoder:
+    def declare(self, rules: ShardingRules) -> Decoder:
         blocks = [self._block(rules, layer) for layer in self.layers]
         return self.decoder(
             rules, blocks, embedding_multiplier=self.embedding_multiplier, logits_divisor=self.logits_scaling
         )
 
-    def _block(self, rules: Rules, layer: str) -> Block:
+    def _block(self, rules: ShardingRules, layer: str) -> Block:
         module = f"{layer}.block_sparse_moe"
         router = self.router(f"{module}.router.layer.weight", f"{module}.router.weight", renormalize=True)
         fused = ("input_linear.weight", "output_linear.weight")

@@ -2,7 +2,7 @@
 
 from tpu_serve.layers.decoder import Block, Decoder
 from tpu_serve.models.moe_family import MoeFamily
-from tpu_serve.sharding.rules import Rules
+from tpu_serve.sharding.rules import ShardingRules
 from tpu_serve.validation import Count, Positive
 
 
@@ -17,10 +17,10 @@ class Mixtral(MoeFamily):
         """Within the window, attention is full."""
         return min(super().context_length, self.sliding_window or super().context_length)
 
-    def declare(self, rules: Rules) -> Decoder:
+    def declare(self, rules: ShardingRules) -> Decoder:
         return self.decoder(rules, [self._block(rules, layer) for layer in self.layers])
 
-    def _block(self, rules: Rules, layer: str) -> Block:
+    def _block(self, rules: ShardingRules, layer: str) -> Block:
         modules = [f"{layer}.block_sparse_moe", f"{layer}.mlp"]  # transformers 5 holds it under the second
         router = self.router(*(f"{module}.gate.weight" for module in modules), renormalize=True)
         return self.block(

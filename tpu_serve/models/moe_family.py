@@ -8,8 +8,8 @@ from pydantic import AliasChoices, Field, model_validator
 from tpu_serve.layers.feed_forward import Moe
 from tpu_serve.layers.routers import Router, SoftmaxRouter
 from tpu_serve.models.family import Family
-from tpu_serve.sharding.rules import Rules, whole
-from tpu_serve.sharding.specs import Stored, matrix, outputs
+from tpu_serve.models.weight_specs import TensorRef, matrix, projection
+from tpu_serve.sharding.rules import ShardingRules, whole
 from tpu_serve.validation import Few
 
 
@@ -28,14 +28,14 @@ class MoeFamily(Family):
         return self
 
     def router_weight(self, *names: str) -> Any:
-        return matrix([outputs(whole(self.num_experts), *names)], whole(self.hidden_size), role="sensitive")
+        return matrix([projection(whole(self.num_experts), *names)], whole(self.hidden_size), role="sensitive")
 
     def router(self, *names: str, renormalize: bool) -> SoftmaxRouter:
         return SoftmaxRouter(self.router_weight(*names), self.num_experts_per_tok, renormalize)
 
     def moe(
         self,
-        rules: Rules,
+        rules: ShardingRules,
         modules: Sequence[str],
         width: int,
         router: Router,
@@ -47,14 +47,14 @@ class MoeFamily(Family):
         experts, inner = rules.experts(self.num_experts, width)
         hidden = whole(self.hidden_size)
 
-        def places(index: int) -> list[Stored]:
+        def places(index: int) -> list[TensorRef]:
             single = [names[index] for names in (each, ("gate_proj", "up_proj", "down_proj")) if names]
             joined = [names[index // 2] for names in (fused, ("experts.gate_up_proj", "experts.down_proj")) if names]
             part = (index, 2) if index < 2 else (0, 1)
             return [
-                *(Stored(f"{module}.experts.{{expert}}.{name}.weight") for module in modules for name in single),
-                *(Stored(f"{module}.{name}", *part) for module in modules for name in joined),
+                *(TensorRef(f"{module}.experts.{{expert}}.{name}.weight") for module in modules for name in single),
+                *(TensorRef(f"{module}.{name}", *part) for module in modules for name in joined),
             ]
 
-        gate_up = matrix([outputs(inner, *places(0)), outputs(inner, *places(1))], hidden, experts)
-        return Moe(router, gate_up, matrix([outputs(hidden, *places(2))], inner, experts), None, self.num_experts)
+        gate_up = matrix([projection(inner, *places(0)), projection(inner, *places(1))], hidden, experts)
+        return Moe(router, gate_up, matrix([projection(hidden, *places(2))], inner, experts), None, self.num_experts)

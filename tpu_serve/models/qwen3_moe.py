@@ -5,7 +5,7 @@ from typing import Literal
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.layers.feed_forward import Mlp, Moe
 from tpu_serve.models.moe_family import MoeFamily
-from tpu_serve.sharding.rules import Rules
+from tpu_serve.sharding.rules import ShardingRules
 from tpu_serve.validation import Count, Width
 
 
@@ -18,14 +18,14 @@ class Qwen3Moe(MoeFamily):
     mlp_only_layers: list[int] | None = None
     use_sliding_window: Literal[False] = False
 
-    def declare(self, rules: Rules) -> Decoder:
+    def declare(self, rules: ShardingRules) -> Decoder:
         blocks = [
             self.block(rules, layer, self._feed_forward(rules, f"{layer}.mlp", index), qk_norm=True)
             for index, layer in enumerate(self.layers)
         ]
         return self.decoder(rules, blocks)
 
-    def _feed_forward(self, rules: Rules, module: str, index: int) -> Mlp | Moe:
+    def _feed_forward(self, rules: ShardingRules, module: str, index: int) -> Mlp | Moe:
         if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
             return self.mlp(rules, module)
         router = self.router(f"{module}.gate.weight", renormalize=self.norm_topk_prob)

@@ -11,8 +11,8 @@ from tpu_serve.layers.norm import LayerNorm
 from tpu_serve.layers.rope import Rope, frequencies
 from tpu_serve.layers.vision import Linear, Merger, PatchEmbedding, VisionBlock, VisionMlp, VisionTower
 from tpu_serve.models.qwen3_moe import Qwen3Moe
-from tpu_serve.sharding.rules import Rules, Share, whole
-from tpu_serve.sharding.specs import Outputs, Stored, matrix, outputs, vector
+from tpu_serve.models.weight_specs import Projection, TensorRef, matrix, projection, vector
+from tpu_serve.sharding.rules import Shard, ShardingRules, whole
 from tpu_serve.validation import Few, Integer, Width
 
 VISION_THETA = 1e4
@@ -40,9 +40,9 @@ class Vision(BaseModel):
             raise ValueError("deepstack_visual_indexes must be blocks of the vision tower, in order")
         return self
 
-    def declare(self, rules: Rules, root: str) -> VisionTower:
+    def declare(self, rules: ShardingRules, root: str) -> VisionTower:
         hidden, kernel = whole(self.hidden_size), (3, self.temporal_patch_size, self.patch_size, self.patch_size)
-        table = outputs(whole(self.num_position_embeddings), f"{root}.pos_embed.weight")
+        table = projection(whole(self.num_position_embeddings), f"{root}.pos_embed.weight")
         embedding = PatchEmbedding(
             _linear(f"{root}.patch_embed.proj", hidden, whole(math.prod(kernel)), kernel=kernel),
             matrix([table], hidden, role="embedding"),
@@ -56,7 +56,7 @@ class Vision(BaseModel):
         taps = self.deepstack_visual_indexes
         return VisionTower(embedding, tuple(blocks), tuple(mergers), rope, taps, self.spatial_merge_size)
 
-    def _block(self, rules: Rules, module: str) -> VisionBlock:
+    def _block(self, rules: ShardingRules, module: str) -> VisionBlock:
         hidden, head_dim = whole(self.hidden_size), self.hidden_size // self.num_heads
         heads = rules.split(self.hidden_size, head_dim)
         return VisionBlock(
@@ -68,27 +68,27 @@ class Vision(BaseModel):
             head_dim,
         )
 
-    def _merger(self, rules: Rules, module: str, norm_merged: bool) -> Merger:
+    def _merger(self, rules: ShardingRules, module: str, norm_merged: bool) -> Merger:
         merged = self.hidden_size * self.spatial_merge_size**2
         mlp = _mlp(module, whole(merged), rules.split(merged), whole(self.out_hidden_size), exact_gelu=True)
         return Merger(_norm(f"{module}.norm", whole(merged if norm_merged else self.hidden_size)), mlp)
 
 
-def _linear(module: str, share: Share, inputs: Share, parts: int = 1, kernel: tuple[int, ...] | None = None) -> Linear:
-    def each(leaf: str) -> list[Outputs]:
-        return [outputs(share, Stored(f"{module}.{leaf}", part, parts, kernel)) for part in range(parts)]
+def _linear(module: str, shard: Shard, inputs: Shard, parts: int = 1, kernel: tuple[int, ...] | None = None) -> Linear:
+    def each(leaf: str) -> list[Projection]:
+        return [projection(shard, TensorRef(f"{module}.{leaf}", part, parts, kernel)) for part in range(parts)]
 
     return Linear(matrix(each("weight"), inputs, role="sensitive"), vector(*each("bias")), sums=bool(inputs.spans))
 
 
-def _mlp(module: str, inputs: Share, inner: Share, out: Share, exact_gelu: bool) -> VisionMlp:
+def _mlp(module: str, inputs: Shard, inner: Shard, out: Shard, exact_gelu: bool) -> VisionMlp:
     return VisionMlp(
         _linear(f"{module}.linear_fc1", inner, inputs), _linear(f"{module}.linear_fc2", out, inner), exact_gelu
     )
 
 
-def _norm(module: str, share: Share) -> LayerNorm:
-    return LayerNorm(vector(outputs(share, f"{module}.weight")), vector(outputs(share, f"{module}.bias")))
+def _norm(module: str, shard: Shard) -> LayerNorm:
+    return LayerNorm(vector(projection(shard, f"{module}.weight")), vector(projection(shard, f"{module}.bias")))
 
 
 class Qwen3VlMoe(Qwen3Moe):
@@ -112,7 +112,7 @@ class Qwen3VlMoe(Qwen3Moe):
             raise ValueError("the vision tower's out_hidden_size is not the text's hidden_size")
         return self
 
-    def declare(self, rules: Rules) -> Decoder:
+    def declare(self, rules: ShardingRules) -> Decoder:
         decoder, sections = super().declare(rules), self.rope.mrope_section
         # Frequencies go to time, row and column in turn, until a section is full. The rest go to time.
         axes = tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(len(decoder.rope.frequencies)))

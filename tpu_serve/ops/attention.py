@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
-from tpu_serve.ops.backend import Backend
-from tpu_serve.ops.cpu import calls as cpu
+from tpu_serve.backends.backend import Backend
+from tpu_serve.backends.cpu import calls as cpu
+from tpu_serve.operands.ragged import MASKED, RaggedBatch, pad_rows, round_up, tile_visits
 from tpu_serve.ops.layouts import as_stored
 from tpu_serve.ops.pool import Pool, from_rows, to_rows, unit_of
-from tpu_serve.pallas_kernels.ragged import MASKED, RaggedBatch, pad_rows, round_up, tile_visits
 from tpu_serve.pallas_kernels.tpu import kv_write
 from tpu_serve.pallas_kernels.tpu import paged_attention as tpu
 

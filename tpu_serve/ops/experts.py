@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from tpu_serve.ops.backend import Backend
+from tpu_serve.backends.backend import Backend
+from tpu_serve.operands.epilogue import SWIGLU
+from tpu_serve.operands.weight import Weight
 from tpu_serve.ops.matmul import grouped_matmul
 from tpu_serve.pallas_kernels.tpu import experts as tpu
-from tpu_serve.weight import Weight
 
 
 def routed_experts(
@@ -26,7 +27,7 @@ def routed_experts(
     """A token's choices differ, except for any that is `gate_up.groups`, which names no expert and adds nothing."""
     if backend.kernels == "pallas" and backend.chip:
         options: Any = {"rows_per_group": rows_per_group, "chip": backend.chip, "interpret": backend.interpret}
-        return tpu.routed_experts(x, gate_up, down, chosen, shares, **options)
+        return tpu.routed_experts(x, gate_up, down, chosen, shares, epilogue=SWIGLU, **options)
     tokens, place, sizes = sort_by_group(chosen, gate_up.groups, backend)
     rows = grouped_matmul(x, gate_up, sizes, backend, sources=tokens, gated=True, rows_per_group=rows_per_group)
     rows = grouped_matmul(rows, down, sizes, backend, rows_per_group=rows_per_group)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from tpu_serve.pallas_kernels.ragged import pad_rows, round_up
+from tpu_serve.operands.ragged import pad_rows, round_up
 
 TILE = 1024
 

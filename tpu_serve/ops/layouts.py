@@ -4,7 +4,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Shaped
 
-from tpu_serve.chips import LANES
+from tpu_serve.devices.chips import LANES
 
 
 def as_stored(piece: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, Shaped
 
-from tpu_serve.ops.backend import Backend
-from tpu_serve.ops.cpu import calls as cpu
+from tpu_serve.backends.backend import Backend
+from tpu_serve.backends.cpu import calls as cpu
+from tpu_serve.operands.epilogue import IDENTITY, SWIGLU
+from tpu_serve.operands.ragged import group_visits, pad_rows, round_up
+from tpu_serve.operands.weight import NIBBLES, Weight, reinterpret, round_rows
 from tpu_serve.ops.layouts import as_stored
-from tpu_serve.pallas_kernels.ragged import group_visits, pad_rows, round_up
 from tpu_serve.pallas_kernels.tpu import grouped_matmul as tpu
-from tpu_serve.weight import NIBBLES, Weight, reinterpret, round_rows
 
 
 def grouped_matmul(
@@ -36,7 +37,7 @@ def grouped_matmul(
     out_dtype = out_dtype or x.dtype
     rows_per_group = rows_per_group or max(len(x if sources is None else sources) // weight.groups, 1)
     x = jnp.pad(x, ((0, 0), (0, weight.inputs - x.shape[1])))
-    options: Any = {"gated": gated, "out_dtype": out_dtype, "rows_per_group": rows_per_group}
+    options: Any = {"epilogue": SWIGLU if gated else IDENTITY, "out_dtype": out_dtype, "rows_per_group": rows_per_group}
     if backend.kernels == "triton" and backend.card:
         from tpu_serve.pallas_kernels.gpu import grouped_matmul as gpu
 
@@ -47,7 +48,7 @@ def grouped_matmul(
         return tpu.grouped_matmul(x, weight, group_sizes, chip=backend.chip, interpret=backend.interpret, **options)
     if backend.kernels == "native":
         return cpu.grouped_matmul(x, weight, group_sizes, gated).astype(out_dtype)
-    return _reference(x, weight, group_sizes, **options)
+    return _reference(x, weight, group_sizes, gated, out_dtype, rows_per_group)
 
 
 def _reference(

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
-from tpu_serve.ops.backend import Backend
-from tpu_serve.pallas_kernels.ragged import round_up
+from tpu_serve.backends.backend import Backend
+from tpu_serve.operands.ragged import round_up
+from tpu_serve.operands.weight import FP8, LIMITS, reinterpret
 from tpu_serve.pallas_kernels.tpu import kv_write
-from tpu_serve.weight import FP8, LIMITS, reinterpret
 
 Pool = Shaped[Array, "layers pages page_size width"]
 

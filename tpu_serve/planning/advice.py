@@ -5,14 +5,13 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from tpu_serve.devices.hardware import Hardware
 from tpu_serve.errors import ConfigError
 from tpu_serve.planning.budget import pool_budget, scarcity, usable_bytes
-from tpu_serve.planning.display import in_units
 from tpu_serve.planning.planner import Planner
-from tpu_serve.planning.report import Memory
+from tpu_serve.planning.report import Memory, in_units
 from tpu_serve.runner.capacity import even_partition
 from tpu_serve.runner.plan import Plan
-from tpu_serve.sharding.hardware import Hardware
 
 Changes = dict[str, Any]  # of settings, and perhaps of the target
 
@@ -39,7 +38,7 @@ def propose(planner: Planner, hardware: Hardware) -> Plan:
         return planner.plan(hardware, tensor_parallel_size=max(hardware.count // config.pipeline_parallel_size, 1))
     for layout in _layouts(planner, hardware):
         tried.append(plan := planner.plan(hardware, **layout))
-        if plan.fits and plan.paging.max_model_len == (config.max_model_len or plan.family.context_length):
+        if plan.fits and plan.cache_size.max_model_len == (config.max_model_len or plan.family.context_length):
             return plan
     return max(tried, key=lambda plan: plan.room) if tried else planner.plan(hardware)
 
@@ -70,7 +69,7 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
         with suppress(ConfigError):
             other = planner.plan(hardware, **_layout_of(plan) | changes)
             useful = min(config.max_model_len or USEFUL_CONTEXT, USEFUL_CONTEXT, plan.family.context_length)
-            return other.fits and ("max_model_len" in changes or other.paging.max_model_len >= useful)
+            return other.fits and ("max_model_len" in changes or other.cache_size.max_model_len >= useful)
         return False
 
     def news(changes: Changes) -> Changes:
@@ -78,7 +77,7 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
         always = {"tensor_parallel_size", *(["pipeline_parallel_size"] * (len(plan.stages) > 1))}
         return {name: value for name, value in changes.items() if name in always or value != getattr(config, name)}
 
-    shorter = plan.room - plan.room % plan.paging.page_size
+    shorter = plan.room - plan.room % plan.cache_size.block_size
     kinds: list[Iterable[Changes]] = [[{"max_model_len": shorter}] if shorter > 1 else []]
     if config.kv_cache_memory_bytes or hardware.memory is None:
         needed = max(Memory.of(stage).kv_cache for stage in plan.stages)

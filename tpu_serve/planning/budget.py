@@ -1,8 +1,8 @@
 """How much of a device's memory a plan may use, and how much of that is left for the KV cache."""
 
 from tpu_serve.config import EngineConfig
+from tpu_serve.devices.hardware import Hardware
 from tpu_serve.runner.plan import Stage
-from tpu_serve.sharding.hardware import Hardware
 from tpu_serve.sharding.mesh import bytes_per_device
 
 CPU_POOL_BYTES = 10**9

@@ -83,10 +83,10 @@ def head_programs(plan: Plan) -> list[_Program]:
 
 
 def encoder_programs(plan: Plan, bucket: int) -> list[_Program]:
-    if not (imaging := plan.imaging):
+    if not (image_config := plan.image_config):
         return []
-    name, inputs = f"the encoder of {bucket} image tokens", bytes_per_device(encoder_inputs(plan, imaging, bucket))
-    return [_Program(name, partial(compile_encoder, plan, imaging, bucket), len(plan.stages) - 1, "tower", inputs)]
+    name, inputs = f"the encoder of {bucket} image tokens", bytes_per_device(encoder_inputs(plan, image_config, bucket))
+    return [_Program(name, partial(compile_encoder, plan, image_config, bucket), len(plan.stages) - 1, "tower", inputs)]
 
 
 def _programs(plan: Plan) -> list[_Program]:

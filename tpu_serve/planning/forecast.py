@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from tpu_serve.checkpoint.contents import has_weights
-from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.files.contents import has_weights
+from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.config import EngineConfig
+from tpu_serve.devices.hardware import find_hardware
 from tpu_serve.planning.advice import alternatives, propose, shortfall
 from tpu_serve.planning.compiling import compile_all
-from tpu_serve.planning.describing import describe
 from tpu_serve.planning.planner import Planner
-from tpu_serve.planning.report import PlanReport
+from tpu_serve.planning.report import PlanReport, describe
 from tpu_serve.planning.targets import Target
-from tpu_serve.sharding.hardware import find_hardware
 
 
 def forecast(model: str, config: EngineConfig, target_name: str | None, compiles: bool) -> PlanReport:

@@ -3,28 +3,27 @@
 from dataclasses import replace
 from typing import Any
 
+from tpu_serve.backends.backend import Backend, choose_backend
 from tpu_serve.checkpoint.description import read_description
-from tpu_serve.checkpoint.folder import Folder
+from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.checkpoint.formats.encoding import Quantization
 from tpu_serve.checkpoint.loading import abstract_weights, stack_layers
 from tpu_serve.checkpoint.matching import Matcher
-from tpu_serve.checkpoint.schemes import QUANTIZED_ON_LOAD
 from tpu_serve.config import EngineConfig
+from tpu_serve.devices.hardware import Hardware
 from tpu_serve.errors import ConfigError
 from tpu_serve.layers.decoder import Decoder
-from tpu_serve.ops.backend import Backend, choose_backend
+from tpu_serve.operands.weight import FP8, QUANTIZED_ON_LOAD
 from tpu_serve.ops.pool import pool_row
 from tpu_serve.planning.budget import pool_budget
 from tpu_serve.planning.remarks import remarks
 from tpu_serve.planning.scratch import encoder_scratch, step_scratch
 from tpu_serve.runner.capacity import plan_paging, stage_layers, step_limits
-from tpu_serve.runner.imaging import read_imaging
+from tpu_serve.runner.images import read_image_config
 from tpu_serve.runner.plan import Plan, Stage, State
 from tpu_serve.runner.sampling import Sampler
-from tpu_serve.sharding.hardware import Hardware
-from tpu_serve.sharding.mesh import bytes_per_device, sharded
-from tpu_serve.sharding.rules import Rules
-from tpu_serve.weight import FP8
+from tpu_serve.sharding.mesh import bytes_per_device, sharded, stage_meshes
+from tpu_serve.sharding.rules import ShardingRules
 
 NO_PREPROCESSOR = "The model has no preprocessor_config.json, so it serves only text, without its vision tower."
 
@@ -45,12 +44,12 @@ class Planner:
         """The plan may not fit."""
         config, family = self.config.model_copy(update=changes), self.family
         partition = stage_layers(config, family.num_hidden_layers)
-        meshes = hardware.meshes(len(partition), config.tensor_parallel_size)
+        meshes = stage_meshes(hardware, len(partition), config.tensor_parallel_size)
         backend = self._backend(hardware)
-        rules = Rules(config.tensor_parallel_size, backend.alignment, config.enable_expert_parallel)
+        rules = ShardingRules(config.tensor_parallel_size, backend.alignment, config.enable_expert_parallel)
         sources, notes = self._match(config, backend, rules)
-        imaging, limits = read_imaging(self._folder, family, config), step_limits(config, backend)
-        if sources.vision and not imaging:
+        image_config, limits = read_image_config(self._folder, family, config), step_limits(config, backend)
+        if sources.vision and not image_config:
             sources, notes = sources.replace(vision=None), [*notes, NO_PREPROCESSOR]
 
         dtype = config.activation_dtype
@@ -66,12 +65,12 @@ class Planner:
             scratch = step_scratch(family, rules, backend, limits, weights)
             if weights.head:
                 sampler = Sampler.abstract(mesh, limits.sequences, rules.vocabulary(family.vocab_size).width)
-            if imaging and layers.start < max(imaging.levels - 1, 1):
-                shape = (imaging.levels, limits.tokens, family.hidden_size)
+            if image_config and layers.start < max(image_config.levels - 1, 1):
+                shape = (image_config.levels, limits.tokens, family.hidden_size)
                 features = sharded(mesh, shape, backend.buffer_dtype(dtype))
-            if imaging and weights.vision:
-                tokens = imaging.buckets(config.max_model_len or family.context_length)[-1]
-                scratch = max(scratch, encoder_scratch(imaging, tokens, mesh.size, dtype))
+            if image_config and weights.vision:
+                tokens = image_config.buckets(config.max_model_len or family.context_length)[-1]
+                scratch = max(scratch, encoder_scratch(image_config, tokens, mesh.size, dtype))
             state: Any = (pool(layers, mesh, 1, 1), sampler, features)
             return Stage(layers, mesh, stacks, weights, State(*state), scratch)
 
@@ -79,14 +78,17 @@ class Planner:
         if config.enable_return_routed_experts and not stages[0].weights.expert_layers:
             raise ConfigError("enable_return_routed_experts is set, but this model has no experts")
         room = min(pool_budget(config, hardware, stage) // bytes_per_device(stage.state.pool) for stage in stages)
-        paging = plan_paging(config, backend, limits, family.context_length, room)
+        cache_size = plan_paging(config, backend, limits, family.context_length, room)
         sized = tuple(
             replace(
-                stage, state=stage.state._replace(pool=pool(stage.layers, stage.mesh, paging.pages, paging.page_size))
+                stage,
+                state=stage.state._replace(
+                    pool=pool(stage.layers, stage.mesh, cache_size.num_blocks, cache_size.block_size)
+                ),
             )
             for stage in stages
         )
-        plan = Plan(config, hardware, family, imaging, backend, dtype, limits, paging, sized, room, ())
+        plan = Plan(config, hardware, family, image_config, backend, dtype, limits, cache_size, sized, room, ())
         return replace(plan, notes=(*self._notes, *notes, *remarks(plan)))
 
     def _backend(self, hardware: Hardware) -> Backend:
@@ -95,7 +97,7 @@ class Planner:
             self._backends[hardware.device_kind] = chosen
         return self._backends[hardware.device_kind]
 
-    def _match(self, config: EngineConfig, backend: Backend, rules: Rules) -> tuple[Decoder, list[str]]:
+    def _match(self, config: EngineConfig, backend: Backend, rules: ShardingRules) -> tuple[Decoder, list[str]]:
         if (key := (backend, rules, config.quantization, config.cached_dtype)) not in self._matched:
             self._matched[key] = self._matcher.match(self.family.declare(rules), self.family.unused, config, backend)
         return self._matched[key]

@@ -1,15 +1,17 @@
 """What a user should hear of a plan: choices that were made for them, and settings that have no effect."""
 
+from tpu_serve.operands.weight import FP8, weights_in
 from tpu_serve.planning.budget import scarcity, usable_bytes
-from tpu_serve.planning.display import in_units
+from tpu_serve.planning.report import in_units
 from tpu_serve.runner.plan import Plan
-from tpu_serve.weight import FP8, weights_in
 
 
 def remarks(plan: Plan) -> list[str]:
     config, notes, longest = plan.config, [], plan.family.context_length
-    if plan.fits and not config.max_model_len and plan.paging.max_model_len < longest:
-        notes.append(f"max_model_len is {plan.paging.max_model_len}, not the model's {longest}, to fit the KV cache.")
+    if plan.fits and not config.max_model_len and plan.cache_size.max_model_len < longest:
+        notes.append(
+            f"max_model_len is {plan.cache_size.max_model_len}, not the model's {longest}, to fit the KV cache."
+        )
     if plan.hardware.memory and (used := len(plan.stages) * config.tensor_parallel_size) < plan.hardware.count:
         notes.append(f"This uses {used} of the {plan.hardware.count} devices; see tensor_parallel_size.")
     if not config.kv_cache_memory_bytes and (cause := scarcity(config, plan.hardware)):
@@ -25,7 +27,7 @@ def remarks(plan: Plan) -> list[str]:
         notes.append("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
     given = config.model_fields_set & {"limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains"}
     return notes + [
-        f"{name} has no effect, as this model reads only text." for name in sorted(given) if not plan.imaging
+        f"{name} has no effect, as this model reads only text." for name in sorted(given) if not plan.image_config
     ]
 
 

@@ -3,20 +3,27 @@
 Collectives, sampling and the host are free here, and routing is even, so real figures are lower.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 
-from tpu_serve.cards import Card
-from tpu_serve.chips import Chip
+from tpu_serve.devices.cards import Card
+from tpu_serve.devices.chips import Chip
 from tpu_serve.layers.decoder import Block
 from tpu_serve.layers.feed_forward import Moe
-from tpu_serve.planning.report import Bound
+from tpu_serve.operands.weight import weights_in
 from tpu_serve.runner.plan import Plan, Stage
 from tpu_serve.sharding.mesh import bytes_per_device, local_part
-from tpu_serve.weight import weights_in
 
 CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Bound:
+    workload: str
+    tokens_per_second: int
+    limited_by: str
 
 
 class _Cost(NamedTuple):
@@ -30,8 +37,8 @@ def bounds(plan: Plan) -> list[Bound]:
     device = plan.backend.card or plan.backend.chip
     if not device or not device.hbm_gb_per_second or plan.backend.interpret or not plan.fits:
         return []
-    context, tokens = min(CONTEXT, plan.paging.max_model_len), plan.limits.tokens
-    counts = sorted({1, min(plan.limits.sequences, plan.paging.tokens // context)})
+    context, tokens = min(CONTEXT, plan.cache_size.max_model_len), plan.limits.tokens
+    counts = sorted({1, min(plan.limits.sequences, plan.cache_size.tokens // context)})
     workload = f"prefill, prompts of {context} tokens"
     return [
         *(decode_bound(plan, device, streams, context) for streams in counts),
@@ -59,7 +66,7 @@ def _bound(
 def _cost(plan: Plan, stage: Stage, device: Chip | Card, tokens: float, sequences: float, seen: float) -> _Cost:
     """Of a step on one device, where each token attends to `seen` others."""
     family, peak = plan.family, device.bfloat16_teraflops * 1e12
-    read = sequences * seen * bytes_per_device(stage.state.pool) / plan.paging.tokens
+    read = sequences * seen * bytes_per_device(stage.state.pool) / plan.cache_size.tokens
     multiplying = 4 * tokens * seen * len(stage.layers) * family.num_attention_heads * family.head_size / peak
     multiplying /= stage.mesh.size
     for part, rows in (*((stack, tokens) for stack in stage.weights.blocks), (stage.weights.head, sequences)):

@@ -5,20 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tpu_serve.backends.backend import Backend
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.layers.feed_forward import Moe
 from tpu_serve.models.family import Family
-from tpu_serve.ops.backend import Backend
+from tpu_serve.operands.weight import weights_in
 from tpu_serve.runner.capacity import StepLimits
-from tpu_serve.runner.imaging import Imaging
+from tpu_serve.runner.images import ImageConfig
 from tpu_serve.sharding.mesh import local_part
-from tpu_serve.sharding.rules import Rules
-from tpu_serve.weight import weights_in
+from tpu_serve.sharding.rules import ShardingRules
 
 SMALL_THINGS = 2**26  # page tables, indexes and the compiler's rounding, whatever the model's size
 
 
-def step_scratch(family: Family, rules: Rules, backend: Backend, limits: StepLimits, weights: Decoder) -> int:
+def step_scratch(family: Family, rules: ShardingRules, backend: Backend, limits: StepLimits, weights: Decoder) -> int:
     """A few float32 copies of the largest temporaries: a layer's widest rows, and the logits."""
 
     def widest(tree: Any) -> int:
@@ -37,9 +37,9 @@ def step_scratch(family: Family, rules: Rules, backend: Backend, limits: StepLim
     return 4 * values + SMALL_THINGS
 
 
-def encoder_scratch(imaging: Imaging, tokens: int, devices: int, dtype: str) -> int:
+def encoder_scratch(image_config: ImageConfig, tokens: int, devices: int, dtype: str) -> int:
     """Likewise, for an image: some rows of a patch's width, this device's hidden units, and the features."""
-    vision = imaging.vision
+    vision = image_config.vision
     of_patch = 10 * vision.hidden_size + 2 * (vision.intermediate_size + 3 * vision.hidden_size) // devices
-    of_token = vision.spatial_merge_size**2 * of_patch + 2 * imaging.levels * vision.out_hidden_size
+    of_token = vision.spatial_merge_size**2 * of_patch + 2 * image_config.levels * vision.out_hidden_size
     return tokens * of_token * jnp.dtype(dtype).itemsize + SMALL_THINGS

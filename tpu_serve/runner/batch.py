@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
-from tpu_serve.pallas_kernels.ragged import RaggedBatch
+from tpu_serve.operands.ragged import RaggedBatch
 from tpu_serve.runner.sampling import DRAW_DTYPES, NO_TOKEN, Assumed, Draws
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from tpu_serve.chips import SMEM_BYTES
+from tpu_serve.backends.backend import Backend
 from tpu_serve.config import EngineConfig
+from tpu_serve.devices.chips import SMEM_BYTES
 from tpu_serve.errors import ConfigError
-from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.pool import least_page_size
 
 PAGE_TABLE_ENTRIES = SMEM_BYTES // 2 // 4  # half of a TPU's scalar memory; the kernels' other lists lie there too
@@ -36,18 +36,18 @@ class StepLimits:
 
 
 @dataclass(frozen=True)
-class Paging:
-    page_size: int
-    pages: int
+class CacheSize:
+    block_size: int
+    num_blocks: int
     max_model_len: int
 
     @property
     def tokens(self) -> int:
-        return self.pages * self.page_size
+        return self.num_blocks * self.block_size
 
     @property
     def pages_per_sequence(self) -> int:
-        return -(-self.max_model_len // self.page_size)
+        return -(-self.max_model_len // self.block_size)
 
 
 def step_limits(config: EngineConfig, backend: Backend) -> StepLimits:
@@ -80,7 +80,7 @@ def even_partition(layers: int, stages: int) -> list[int]:
     return [each + (stages - 1 - left <= stage < stages - 1) for stage in range(stages)]
 
 
-def plan_paging(config: EngineConfig, backend: Backend, limits: StepLimits, model_len: int, room: int) -> Paging:
+def plan_paging(config: EngineConfig, backend: Backend, limits: StepLimits, model_len: int, room: int) -> CacheSize:
     """The pool for `room` tokens. If that is too little, it is the least that would do."""
     if config.max_model_len and config.max_model_len > model_len:
         raise ConfigError(f"max_model_len is {config.max_model_len}, but the model has only {model_len} positions")
@@ -88,7 +88,7 @@ def plan_paging(config: EngineConfig, backend: Backend, limits: StepLimits, mode
     page_size = _page_size(config, backend, limits.step_sequences, wanted)
     pages = max(room // page_size, -(-(config.max_model_len or 2) // page_size))
     max_model_len = min(wanted, pages * page_size)
-    return Paging(page_size, min(pages, limits.sequences * -(-max_model_len // page_size)), max_model_len)
+    return CacheSize(page_size, min(pages, limits.sequences * -(-max_model_len // page_size)), max_model_len)
 
 
 def _page_size(config: EngineConfig, backend: Backend, sequences: int, max_model_len: int) -> int:

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from tpu_serve.sampling_params import MAX_LOGPROBS
-from tpu_serve.sharding.mesh import all_gather, all_sum, first_local
+from tpu_serve.sharding.mesh import all_gather, all_reduce, first_local
 
 Logits = Float32[Array, "rows local_vocab"]
 
@@ -44,9 +44,9 @@ def best(logits: Logits) -> tuple[Int32[Array, " rows"], Float32[Array, " rows"]
 def score(logits: Logits, tokens: Int32[Array, " rows"], top_count: Int32[Array, ""]) -> Scores:
     """The log-probability and rank of each row's token, and the row's `top_count` likeliest tokens."""
     shifted = logits - largest(logits)[:, None]
-    log_total = jnp.log(all_sum(jnp.exp(shifted).sum(axis=1)))
+    log_total = jnp.log(all_reduce(jnp.exp(shifted).sum(axis=1)))
     vocabulary = local_tokens(logits)
-    own = all_sum(jnp.where(vocabulary == tokens[:, None], shifted, 0).sum(axis=1))
+    own = all_reduce(jnp.where(vocabulary == tokens[:, None], shifted, 0).sum(axis=1))
     ahead = (shifted > own[:, None]) | ((shifted == own[:, None]) & (vocabulary < tokens[:, None]))
 
     def take_next(i: Array, carry: tuple[Array, Scores]) -> tuple[Array, Scores]:
@@ -57,5 +57,5 @@ def score(logits: Logits, tokens: Int32[Array, " rows"], top_count: Int32[Array,
             top_logprobs=found.top_logprobs.at[:, i].set(value - log_total),
         )
 
-    scores = Scores.zeros(len(logits))._replace(logprob=own - log_total, rank=all_sum(ahead.sum(axis=1)) + 1)
+    scores = Scores.zeros(len(logits))._replace(logprob=own - log_total, rank=all_reduce(ahead.sum(axis=1)) + 1)
     return lax.fori_loop(0, top_count, take_next, (shifted, scores))[1]

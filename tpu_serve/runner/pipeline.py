@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Float32, Int32, UInt8
 
 from tpu_serve.checkpoint.dummy import dummy_weights
 from tpu_serve.checkpoint.loading import load_weights
+from tpu_serve.devices.gpus import return_freed_memory
 from tpu_serve.runner.encoder import compile_encoder
 from tpu_serve.runner.handoff import Handoff
 from tpu_serve.runner.head import compile_draw, compile_score
@@ -21,7 +22,6 @@ from tpu_serve.runner.logprobs import Scores
 from tpu_serve.runner.plan import Plan, Stage, State
 from tpu_serve.runner.sampling import Adjustments
 from tpu_serve.runner.step import Handover, Hidden, compile_step
-from tpu_serve.sharding.gpus import return_freed_memory
 from tpu_serve.sharding.mesh import allocate_zeros, place, put_rows, replicate, shardings_of
 
 Features = Float[np.ndarray, "levels tokens hidden"]
@@ -88,8 +88,8 @@ class _LoadedStage:
         self.weights = weights.replace(vision=None, head=None)
         self.state: State = allocate_zeros(stage.state)
         self._step = cache(partial(compile_step, plan, stage))
-        if plan.imaging:
-            self._encoder = cache(partial(compile_encoder, plan, plan.imaging))
+        if plan.image_config:
+            self._encoder = cache(partial(compile_encoder, plan, plan.image_config))
         if sampler := stage.state.sampler:
             self._draw, self._score = cache(partial(compile_draw, plan)), cache(partial(compile_score, plan))
             self._row_shardings = shardings_of(sampler.adjustments)

@@ -6,15 +6,15 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 from jaxtyping import Array, Shaped
 
+from tpu_serve.backends.backend import Backend
 from tpu_serve.config import EngineConfig
+from tpu_serve.devices.hardware import Hardware
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.models.family import Family
-from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.pool import Pool
-from tpu_serve.runner.capacity import Paging, StepLimits
-from tpu_serve.runner.imaging import Imaging
+from tpu_serve.runner.capacity import CacheSize, StepLimits
+from tpu_serve.runner.images import ImageConfig
 from tpu_serve.runner.sampling import Sampler
-from tpu_serve.sharding.hardware import Hardware
 
 
 class State(NamedTuple):
@@ -40,18 +40,18 @@ class Plan:
     config: EngineConfig
     hardware: Hardware
     family: Family
-    imaging: Imaging | None
+    image_config: ImageConfig | None
     backend: Backend
     dtype: str
     limits: StepLimits
-    paging: Paging
+    cache_size: CacheSize
     stages: tuple[Stage, ...]
     room: int  # the most tokens that every stage could cache; it is negative if the weights alone are too much
     notes: tuple[str, ...]  # the choices that a user should hear of
 
     @property
     def fits(self) -> bool:
-        return self.paging.tokens <= self.room
+        return self.cache_size.tokens <= self.room
 
     @property
     def runs_ahead(self) -> bool:
@@ -61,4 +61,4 @@ class Plan:
 
     @property
     def image_buckets(self) -> tuple[int, ...]:
-        return self.imaging.buckets(self.paging.max_model_len) if self.imaging else ()
+        return self.image_config.buckets(self.cache_size.max_model_len) if self.image_config else ()

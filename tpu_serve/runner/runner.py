@@ -11,8 +11,8 @@ from jaxtyping import UInt8
 
 from tpu_serve.runner.batch import Work
 from tpu_serve.runner.encoder import cut_patches
-from tpu_serve.runner.hosts import Hosts
-from tpu_serve.runner.imaging import Imaging
+from tpu_serve.runner.hosts.group import Hosts
+from tpu_serve.runner.images import ImageConfig
 from tpu_serve.runner.pipeline import Features, Pipeline, StepOutput
 from tpu_serve.runner.sampling import Adjustments
 from tpu_serve.runner.step import batch_layout
@@ -47,15 +47,17 @@ class Runner:
         for bucket, chunk in zip_longest(buckets, chunks):
             packed = self._layouts[bucket or buckets[0]].pack([Work([0], 0, array("i", [0]), None)])
             jax.block_until_ready(self._order("step", bucket or buckets[0], packed, [], [], chunk or chunks[0], True))
-        if imaging := self.plan.imaging:
+        if image_config := self.plan.image_config:
             for bucket in self.plan.image_buckets:
-                self._encode_in(bucket, imaging, np.zeros((imaging.token_side, imaging.token_side, 3), np.uint8))
+                self._encode_in(
+                    bucket, image_config, np.zeros((image_config.token_side, image_config.token_side, 3), np.uint8)
+                )
 
-    def encode_image(self, imaging: Imaging, pixels: UInt8[np.ndarray, "height width 3"]) -> Features:
+    def encode_image(self, image_config: ImageConfig, pixels: UInt8[np.ndarray, "height width 3"]) -> Features:
         """The features come back to the host, which deals them out to steps. So any number of images costs no HBM."""
-        tokens = pixels.size // (3 * imaging.token_side**2)
+        tokens = pixels.size // (3 * image_config.token_side**2)
         bucket = next(size for size in self.plan.image_buckets if size >= tokens)
-        return self._encode_in(bucket, imaging, pixels)[:, :tokens]
+        return self._encode_in(bucket, image_config, pixels)[:, :tokens]
 
     def set_adjustments(
         self, slot: int, params: SamplingParams, prompt: Sequence[int], output: Sequence[int], stops: Collection[int]
@@ -71,9 +73,11 @@ class Runner:
         self.pipeline.close()
         self._hosts.leave()
 
-    def _encode_in(self, bucket: int, imaging: Imaging, pixels: UInt8[np.ndarray, "height width 3"]) -> Features:
-        grid = np.array(pixels.shape[:2], np.int32) // imaging.vision.patch_size
-        return np.asarray(self._order("encode", bucket, cut_patches(pixels, imaging, bucket), grid))
+    def _encode_in(
+        self, bucket: int, image_config: ImageConfig, pixels: UInt8[np.ndarray, "height width 3"]
+    ) -> Features:
+        grid = np.array(pixels.shape[:2], np.int32) // image_config.vision.patch_size
+        return np.asarray(self._order("encode", bucket, cut_patches(pixels, image_config, bucket), grid))
 
     def _order(self, name: str, *arguments: Any) -> Any:
         with self._hosts.failing_together():  # an order that only some have carried out cannot be made up for

@@ -11,11 +11,11 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int32, Num, UInt32
 
-from tpu_serve.chips import LANES
+from tpu_serve.devices.chips import LANES
+from tpu_serve.operands.weight import reinterpret
 from tpu_serve.runner.logprobs import Logits, best, largest, local_tokens
 from tpu_serve.sampling_params import SamplingParams
-from tpu_serve.sharding.mesh import all_sum, first_local, sharded
-from tpu_serve.weight import reinterpret
+from tpu_serve.sharding.mesh import all_reduce, first_local, sharded
 
 NO_TOKEN = -1  # what a row yields when its logits are not numbers
 GREEDY_BELOW = 1e-5
@@ -195,7 +195,7 @@ def _perturb(logits: Logits, draws: Draws) -> Logits:
 
     def top_p(gap: Logits) -> Logits:
         mass = jnp.exp(-gap)
-        return _keep_within(gap, by_mass, mass, draws.top_p * all_sum(mass.sum(axis=1)))
+        return _keep_within(gap, by_mass, mass, draws.top_p * all_reduce(mass.sum(axis=1)))
 
     gap = lax.cond(by_count.any(), top_k, lambda gap: gap, gap)
     gap = lax.cond(by_mass.any(), top_p, lambda gap: gap, gap)
@@ -211,7 +211,7 @@ def _keep_within(
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = low + (high - low) // 2
-        enough = all_sum(jnp.where(bits <= middle[:, None], amounts, 0).sum(axis=1)) >= wanted
+        enough = all_reduce(jnp.where(bits <= middle[:, None], amounts, 0).sum(axis=1)) >= wanted
         return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
 
     infinity = reinterpret(jnp.full(len(gap), jnp.inf, jnp.float32), jnp.int32)

@@ -14,21 +14,21 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tpu_serve.backends.backend import Backend
 from tpu_serve.checkpoint.dummy import random_weight
 from tpu_serve.errors import ConfigError, first_line
 from tpu_serve.layers.feed_forward import Moe
 from tpu_serve.layers.routers import SoftmaxRouter
+from tpu_serve.operands.ragged import RaggedBatch
+from tpu_serve.operands.weight import FP8, Weight
 from tpu_serve.ops.attention import paged_attention, plan_writes
-from tpu_serve.ops.backend import Backend
 from tpu_serve.ops.experts import routed_experts, softmax_top_k, sort_by_group
 from tpu_serve.ops.matmul import grouped_matmul
 from tpu_serve.ops.pool import from_rows, to_rows
-from tpu_serve.pallas_kernels.ragged import RaggedBatch
 from tpu_serve.pallas_kernels.tpu.paged_attention import BLOCK_TOKENS, CHUNK_TOKENS
 from tpu_serve.runner.plan import Plan
 from tpu_serve.sharding.mesh import AXIS, local_part, map_over, sharded
-from tpu_serve.sharding.rules import Rules
-from tpu_serve.weight import FP8, Weight
+from tpu_serve.sharding.rules import ShardingRules
 
 logger = logging.getLogger(__name__)
 
@@ -206,8 +206,8 @@ def _at_the_end(weight: Weight, like: Weight) -> Weight:
 
 
 def _attention(plan: Plan, key: PRNGKeyArray) -> Errors:
-    family, stage, page_size = plan.family, plan.stages[0], plan.paging.page_size
-    heads = family.heads(Rules(stage.mesh.size, plan.backend.alignment, True))
+    family, stage, page_size = plan.family, plan.stages[0], plan.cache_size.block_size
+    heads = family.heads(ShardingRules(stage.mesh.size, plan.backend.alignment, True))
     lengths = (BLOCK_TOKENS + 9, 1, CHUNK_TOKENS + 2, CHUNK_TOKENS + 190, 0)
     counts, tokens = [-(-length // page_size) for length in lengths], sum(QUERY_COUNTS) + 8
     pages, table = sum(counts), np.zeros((len(lengths), max(counts)), np.int32)

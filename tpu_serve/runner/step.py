@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from tpu_serve.layers.decoder import Decoder, Seen
-from tpu_serve.pallas_kernels.ragged import pad_rows
+from tpu_serve.operands.ragged import pad_rows
+from tpu_serve.operands.weight import reinterpret
 from tpu_serve.runner.batch import AsksLayout, BatchLayout
 from tpu_serve.runner.plan import Plan, Stage, State
 from tpu_serve.runner.sampling import fill_in
 from tpu_serve.sharding.mesh import map_over, sharded
-from tpu_serve.weight import reinterpret
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -31,7 +31,9 @@ def asks_layout(plan: Plan) -> AsksLayout:
 
 def batch_layout(plan: Plan, bucket: int) -> BatchLayout:
     sequences = min(bucket, plan.limits.step_sequences)
-    return BatchLayout(bucket, sequences, plan.paging.pages_per_sequence, bool(plan.imaging), asks_layout(plan))
+    return BatchLayout(
+        bucket, sequences, plan.cache_size.pages_per_sequence, bool(plan.image_config), asks_layout(plan)
+    )
 
 
 def step_inputs(plan: Plan, stage: Stage, bucket: int) -> tuple[Any, Any]:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from tpu_serve.engine.generation import Generation
-from tpu_serve.engine.request import Request
+from tpu_serve.engine.request import Generation, Request
 from tpu_serve.outputs import CompletionOutput
 from tpu_serve.serving.call import Choice
 from tpu_serve.serving.thoughts import ThoughtParser

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tpu_serve.engine.messages import images_of
 from tpu_serve.engine.request import Request
+from tpu_serve.engine.text.messages import images_of
 from tpu_serve.outputs import Logprob
 from tpu_serve.serving import limits
 

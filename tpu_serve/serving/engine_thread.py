@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tpu_serve.engine.drafts import DraftCounts
-from tpu_serve.engine.generation import Generation
+from tpu_serve.engine.request import Generation
 from tpu_serve.outputs import RequestOutput
 
 if TYPE_CHECKING:
     from tpu_serve.engine.engine import Engine
-    from tpu_serve.runner.hosts import Hosts
+    from tpu_serve.runner.hosts.group import Hosts
 
 
 OBJECTS_A_SEQUENCE = 16  # that the steps in flight and their outputs hold
@@ -68,11 +68,10 @@ class EngineThread:
         """Read while the engine steps. Each figure is one atomic read, so it is at worst a step out of date."""
         if not self._engine:
             return Load()
-        scheduler, pool = self._engine.scheduler, self._engine.scheduler.pool
+        scheduler = self._engine.scheduler
         waiting = len(scheduler.waiting) + self._sent - self._received
-        usage = 1 - len(pool.free) / len(pool.holders)
         drafts = self._engine.draft_counts if self._engine.config.speculative_config else None
-        return Load(len(scheduler.running), waiting, usage, scheduler.preemptions, drafts)
+        return Load(len(scheduler.running), waiting, scheduler.cache_usage, scheduler.preemptions, drafts)
 
     @property
     def hosts(self) -> "Hosts | None":

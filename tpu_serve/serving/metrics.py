@@ -45,10 +45,10 @@ class Metrics(Collector):
 
     def describe_cache(self, engine: "Engine") -> None:
         """Publishes the KV cache's settings as labels. Endpoint pickers size their prefix index from the first two."""
-        config, paging = engine.config, engine.plan.paging
+        config, cache_size = engine.config, engine.plan.cache_size
         labels = {
-            "block_size": paging.page_size,
-            "num_gpu_blocks": paging.pages,
+            "block_size": cache_size.block_size,
+            "num_gpu_blocks": cache_size.num_blocks,
             "cache_dtype": config.kv_cache_dtype,
             "enable_prefix_caching": config.enable_prefix_caching,
             "gpu_memory_utilization": config.gpu_memory_utilization,

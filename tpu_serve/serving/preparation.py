@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from pydantic_core import to_json
 
-from tpu_serve.engine.control_tokens import RenderedChat
-from tpu_serve.engine.generation import Generation
 from tpu_serve.engine.grammar import GrammarBudget
 from tpu_serve.engine.intake import Intake
-from tpu_serve.engine.request import Request
+from tpu_serve.engine.request import Generation, Request
+from tpu_serve.engine.text.control_tokens import RenderedChat
 from tpu_serve.errors import RequestError
 from tpu_serve.sampling_params import SamplingParams, StructuredOutputsParams
 from tpu_serve.serving import limits
@@ -132,7 +131,7 @@ class Preparer:
         return self._intake.request(prompt, params, tags=TAGS if with_tools else (), may_think=may_think)
 
     def _add_parsers(self, answer: Answer, with_tools: Chat | None) -> None:
-        answer.thoughts = ThoughtParser(answer.request.thought)
+        answer.thoughts = ThoughtParser(answer.request.reasoning)
         if with_tools:
             schemas = {tool.function.name: tool.function.parameters or {} for tool in with_tools.tools}
             syntax = self._config.tool_call_parser or "hermes"

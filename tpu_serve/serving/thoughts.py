@@ -1,6 +1,6 @@
 """Sets a model's thought apart from its answer as the text arrives. How the text is split makes no difference."""
 
-from tpu_serve.engine.reasoning import CLOSE, OPEN, Thought
+from tpu_serve.engine.reasoning import CLOSE, OPEN, ReasoningState
 
 
 def before_partial(tag: str, text: str) -> int:
@@ -10,8 +10,8 @@ def before_partial(tag: str, text: str) -> int:
 
 
 class ThoughtParser:
-    def __init__(self, thought: Thought) -> None:
-        self._may_open, self._inside = thought is not Thought.NONE, thought is Thought.OPEN
+    def __init__(self, thought: ReasoningState) -> None:
+        self._may_open, self._inside = thought is not ReasoningState.NONE, thought is ReasoningState.OPEN
         self._just_closed = False
         self._held = ""
 

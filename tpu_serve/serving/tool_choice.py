@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from tpu_serve.engine.grammar import json_rule, lark_of, nested_rule, tag_rule
-from tpu_serve.engine.tokenizer import Tokenizer
+from tpu_serve.engine.text.tokenizer import Tokenizer
 from tpu_serve.errors import RequestError
 from tpu_serve.sampling_params import StructuredOutputsParams
 from tpu_serve.serving.call import Chat, Function, note_ignored

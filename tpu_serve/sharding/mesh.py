@@ -7,10 +7,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32, Shaped
 
+from tpu_serve.devices.hardware import Hardware
+from tpu_serve.errors import ConfigError
+
 AXIS = "model"
+
+
+def stage_meshes(hardware: Hardware, stages: int, size: int) -> list[Any]:
+    _check_layout(hardware, stages, size)
+    if not hardware.devices:
+        return [AbstractMesh((size,), (AXIS,))] * stages
+    if size == hardware.count:
+        return [Mesh(mesh_utils.create_device_mesh((size,), hardware.devices), (AXIS,))]  # neighbours share a link
+    # JAX lists devices host by host, so a stage's sums stay within a host where they can.
+    groups = [hardware.devices[stage * size :][:size] for stage in range(stages)]
+    # The leader's stages come last, so that the tokens appear where they are needed.
+    groups.sort(key=lambda group: any(device.process_index == hardware.leader for device in group))
+    return [Mesh(np.array(group), (AXIS,)) for group in groups]
+
+
+def _check_layout(hardware: Hardware, stages: int, size: int) -> None:
+    needed = stages * size
+    asked = f"tensor_parallel_size{' times pipeline_parallel_size' if stages > 1 else ''} is {needed}"
+    if hardware.spans_hosts and needed != hardware.count:
+        raise ConfigError(
+            f"{asked}, but {hardware.name} has {hardware.count} devices on several hosts, and must use all"
+        )
+    if needed > hardware.count:
+        cure = f"set JAX_NUM_CPU_DEVICES={needed} before starting Python" if hardware.platform == "cpu" else "lower it"
+        raise ConfigError(f"{asked}, but {hardware.name} has {hardware.count} {hardware.platform} device(s); {cure}")
 
 
 def sharded(mesh: Mesh, local_shape: Sequence[int], dtype: Any, split_axis: int | None = None) -> jax.ShapeDtypeStruct:
@@ -70,7 +99,7 @@ def first_local(width: int) -> Int32[Array, ""]:
     return lax.axis_index(AXIS) * width
 
 
-def all_sum(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+def all_reduce(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
     return lax.psum(x, AXIS)
 
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tpu_serve.chips import LANES
+from tpu_serve.devices.chips import LANES
 
 SMALLEST_GROUP = 32  # of inputs with a scale, in common use. A cut within one would multiply the scales
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """An axis of `size` elements, of which each device holds one span, padded to `width`."""
 
     size: int
@@ -20,35 +20,35 @@ class Share:
         return self.spans[device] if self.spans else range(self.size)
 
 
-def whole(size: int) -> Share:
-    return Share(size, size)
+def whole(size: int) -> Shard:
+    return Shard(size, size)
 
 
 class Heads(NamedTuple):
-    queries: Share
-    keys: Share
+    queries: Shard
+    keys: Shard
     kv_heads: int  # on each device
     group: int  # query heads for each of them
 
 
 @dataclass(frozen=True)
-class Rules:
+class ShardingRules:
     devices: int
     alignment: int
     expert_parallel: bool
 
-    def split(self, size: int, multiple: int | None = None) -> Share:
+    def split(self, size: int, multiple: int | None = None) -> Shard:
         multiple = multiple or (max(self.alignment, SMALLEST_GROUP) if self.devices > 1 else self.alignment)
         width = -(-size // (self.devices * multiple)) * multiple
-        return Share(size, width, tuple(range(size)[i * width : (i + 1) * width] for i in range(self.devices)))
+        return Shard(size, width, tuple(range(size)[i * width : (i + 1) * width] for i in range(self.devices)))
 
-    def vocabulary(self, size: int) -> Share:
+    def vocabulary(self, size: int) -> Shard:
         return self.split(size, LANES)  # on every back end, as sampling draws its noise in blocks of this size
 
-    def experts(self, count: int, width: int) -> tuple[Share, Share]:
+    def experts(self, count: int, width: int) -> tuple[Shard, Shard]:
         """The shares of the experts, and of each expert's width. Exactly one of the two is split."""
         if self.expert_parallel:
-            return self.split(count, 1), Share(width, -(-width // self.alignment) * self.alignment)
+            return self.split(count, 1), Shard(width, -(-width // self.alignment) * self.alignment)
         return whole(count), self.split(width)
 
     def heads(self, query_heads: int, kv_heads: int, head_dim: int) -> Heads:
@@ -65,8 +65,8 @@ class Rules:
             keys.append(range(ours.start * head_dim, ours.stop * head_dim))
             queries.append(range(served.start * head_dim, served.stop * head_dim))
         return Heads(
-            Share(query_heads * head_dim, local_kv * group * head_dim, tuple(queries)),
-            Share(kv_heads * head_dim, local_kv * head_dim, tuple(keys)),
+            Shard(query_heads * head_dim, local_kv * group * head_dim, tuple(queries)),
+            Shard(kv_heads * head_dim, local_kv * head_dim, tuple(keys)),
             local_kv,
             group,
         )

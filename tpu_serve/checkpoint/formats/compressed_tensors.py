@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tpu_serve.checkpoint.formats.encoding import INPUTS, Encoding, Group, Layout, Quantization
 from tpu_serve.checkpoint.formats.keys import Keys, Lowered, Method, words
+from tpu_serve.operands.weight import FP8
 from tpu_serve.validation import Count
-from tpu_serve.weight import FP8
 
 Format = Literal["float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense"]
 

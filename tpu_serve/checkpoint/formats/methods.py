@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tpu_serve.checkpoint.formats.encoding import INPUTS, OUTPUTS, Encoding, Group, Layout, Quantization
 from tpu_serve.checkpoint.formats.keys import Lowered, Method, words
+from tpu_serve.operands.weight import FP8
 from tpu_serve.validation import Count
-from tpu_serve.weight import FP8
 
 GPTQ_V2 = Layout("{module}.qweight", ("{module}.scales",), "{module}.qzeros", "{module}.g_idx", True, INPUTS)
 GPTQ = replace(GPTQ_V2, zeros_short_by=1)

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 from tpu_serve.checkpoint.formats.compressed_tensors import Numbers
 from tpu_serve.checkpoint.formats.encoding import Encoding, Group, Layout, Quantization
 from tpu_serve.checkpoint.formats.keys import Method, words
+from tpu_serve.operands.weight import FP8
 from tpu_serve.validation import Count
-from tpu_serve.weight import FP8
 
 
 class ModelOpt(Method):

@@ -27,12 +27,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
-from tpu_serve.cards import Card
+from tpu_serve.devices.cards import Card
+from tpu_serve.operands.epilogue import Epilogue
+from tpu_serve.operands.weight import Weight, reinterpret, round_rows
 from tpu_serve.pallas_kernels.gpu.matmul_tiling import Tiling, choose_tiling
 from tpu_serve.pallas_kernels.gpu.quantize_rows import quantize_rows
 from tpu_serve.pallas_kernels.gpu.tiles import dot, find_visit, load, load_list, most_visits, store, within
 from tpu_serve.pallas_kernels.gpu.unpacking import unpack
-from tpu_serve.weight import Weight, reinterpret, round_rows
 
 OVERFLOWING = range(2**31 + 1, 2**32 + 1)  # sizes at which Pallas addresses bytes by a signed 32-bit offset, wrongly
 
@@ -43,25 +44,25 @@ def grouped_matmul(
     group_sizes: Int32[Array, " groups"],
     *,
     sources: Int32[Array, " rows"] | None,
-    gated: bool,
+    epilogue: Epilogue,
     out_dtype: Any,
     rows_per_group: int,
     card: Card,
     interpret: bool,
 ) -> Float[Array, "rows outputs"]:
-    halves, row_scales = 2 if gated else 1, None
+    halves, row_scales = epilogue.projections, None
     rows, outputs = len(x if sources is None else sources), weight.outputs // halves
     if weight.scheme.quantize_activations:
         if weight.scheme.dtype in card.fast_8bit and x.size not in OVERFLOWING:
             x, row_scales = quantize_rows(x, weight.scheme.dtype, interpret=interpret)
         else:
             x, row_scales = round_rows(x, weight.scheme.dtype)
-    if _reads_pairs(weight, x.dtype, gated):  # XLA makes no copy for this
+    if _reads_pairs(weight, x.dtype, halves):  # XLA makes no copy for this
         weight = weight.replace(values=reinterpret(weight.values.reshape(*weight.values.shape[:3], -1, 2), jnp.int16))
     planes = x.reshape(len(x), weight.values.shape[3], -1).transpose(2, 0, 1)
     tiling = choose_tiling(planes, rows, weight, halves, rows_per_group, card)
     parts = pl.pallas_call(
-        partial(_kernel, tiling, card, halves),
+        partial(_kernel, tiling, card, epilogue),
         name="grouped_matmul",
         out_shape=jax.ShapeDtypeStruct((tiling.splits, rows, outputs), jnp.float32 if tiling.splits > 1 else out_dtype),
         grid=(pl.cdiv(outputs, tiling.columns), most_visits(rows, weight.groups, tiling.rows), tiling.splits),
@@ -71,16 +72,16 @@ def grouped_matmul(
     return reduce(jnp.add, parts).astype(out_dtype)  # written out, the sum fuses with what follows
 
 
-def _reads_pairs(weight: Weight, x_dtype: Any, gated: bool) -> bool:
+def _reads_pairs(weight: Weight, x_dtype: Any, halves: int) -> bool:
     """Triton fetches bytes that it must widen in half-size pieces. With two panels, that costs more than planes do."""
-    pays = gated and x_dtype == jnp.bfloat16 and weight.inputs % (2 * weight.blocks) == 0
+    pays = halves > 1 and x_dtype == jnp.bfloat16 and weight.inputs % (2 * weight.blocks) == 0
     return weight.values.dtype.itemsize == 1 and (pays or weight.values.size in OVERFLOWING)
 
 
 def _kernel(
     tiling: Tiling,
     card: Card,
-    halves: int,
+    epilogue: Epilogue,
     sizes_ref: Any,
     sources_ref: Any,
     x_ref: Any,
@@ -92,7 +93,7 @@ def _kernel(
     first_column = pl.program_id(0) * tiling.columns
     split = pl.program_id(2) if tiling.splits > 1 else jnp.int32(0)
     (planes, _, words), outputs = x_ref.shape, out_ref.shape[2]
-    steps = pl.cdiv(words, tiling.words) // tiling.splits
+    halves, steps = epilogue.projections, pl.cdiv(words, tiling.words) // tiling.splits
 
     @pl.when(first_row < end_row)
     def _if_in_use() -> None:
@@ -118,8 +119,7 @@ def _kernel(
         row_scales = 1.0 if row_scales_ref is None else load(row_scales_ref.at[sources, jnp.int32(0)], ours).T
         output_scales = [panel.output_scales() for panel in panels]
         sums = lax.fori_loop(0, steps, step, [zeros] * halves)
-        y, *up = (total * scales * row_scales for total, scales in zip(sums, output_scales, strict=True))
-        y = jax.nn.silu(y) * up[0] if up else y
+        y = epilogue.function(*(total * scales * row_scales for total, scales in zip(sums, output_scales, strict=True)))
         tile = out_ref.at[split, pl.ds(first_row, tiling.rows), pl.ds(first_column, tiling.columns)]
         store(tile, y.T, ours, in_panel)
 

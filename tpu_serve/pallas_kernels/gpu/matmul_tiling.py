@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Shaped
 
-from tpu_serve.cards import Card
+from tpu_serve.devices.cards import Card
+from tpu_serve.operands.weight import Weight
 from tpu_serve.pallas_kernels.gpu.tiles import MIN_TILE
-from tpu_serve.weight import Weight
 
 MAX_TILE = 128
 STEP_BYTES = 256  # of a column whose weights are multiplied as they are stored

@@ -20,11 +20,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int32
 
-from tpu_serve.cards import Card
+from tpu_serve.devices.cards import Card
+from tpu_serve.operands.ragged import MASKED, RaggedBatch
+from tpu_serve.operands.weight import FP8
 from tpu_serve.pallas_kernels.gpu.tiles import MIN_TILE, dot, find_visit, load, load_list, most_visits, store, within
 from tpu_serve.pallas_kernels.gpu.unpacking import unpack
-from tpu_serve.pallas_kernels.ragged import MASKED, RaggedBatch
-from tpu_serve.weight import FP8
 
 PREFILL_ROWS = 64
 BLOCK_BYTES = 2**14  # of keys

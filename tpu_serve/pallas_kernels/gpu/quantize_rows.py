@@ -9,8 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Float32, Shaped
 
+from tpu_serve.operands.weight import LIMITS, SMALLEST_PEAK, reinterpret
 from tpu_serve.pallas_kernels.gpu.tiles import load, store
-from tpu_serve.weight import LIMITS, SMALLEST_PEAK, reinterpret
 
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits; Pallas has no `round` here
 

@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float32, Int32
 
+from tpu_serve.operands.weight import reinterpret
 from tpu_serve.pallas_kernels.gpu.tiles import load, store
-from tpu_serve.weight import reinterpret
 
 TAKEN = -(2**31)  # below every key
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
-from tpu_serve.cards import Card
-from tpu_serve.weight import FP8, NIBBLES, reinterpret
+from tpu_serve.devices.cards import Card
+from tpu_serve.operands.weight import FP8, NIBBLES, reinterpret
 
 Tile = Shaped[Array, "columns words"]
 

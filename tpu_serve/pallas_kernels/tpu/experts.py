@@ -22,12 +22,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int32
 
-from tpu_serve.chips import LANES, MIB, SMEM_BYTES, Chip
-from tpu_serve.pallas_kernels.ragged import round_up, tile_visits
+from tpu_serve.devices.chips import LANES, MIB, SMEM_BYTES, Chip
+from tpu_serve.operands.epilogue import IDENTITY, Epilogue
+from tpu_serve.operands.ragged import round_up, tile_visits
+from tpu_serve.operands.weight import Weight
 from tpu_serve.pallas_kernels.tpu.control import repeat, with_least
 from tpu_serve.pallas_kernels.tpu.panels import PanelStream, arrays_of, column_bytes, panel_columns, strips
 from tpu_serve.pallas_kernels.tpu.rows import Rows, as_packed, rows_scratch, to_words
-from tpu_serve.weight import Weight
 
 ROW_ALIGNMENT, MAX_TILE_ROWS = 16, 288
 TILE_SHARES = (1, 1.25, 2)  # of the rows that an expert is expected to get
@@ -75,12 +76,13 @@ def routed_experts(
     chosen: Int32[Array, "tokens top_k"],
     shares: Float32[Array, "tokens top_k"],
     *,
+    epilogue: Epilogue,
     rows_per_group: int,
     chip: Chip,
     interpret: bool,
 ) -> Float[Array, "tokens hidden"]:
     (tokens, hidden), columns = x.shape, round_up(gate_up.inputs, 2 * LANES)
-    tiling = _tiling(x, gate_up, down, chosen.shape[1], rows_per_group, chip)
+    tiling = _tiling(x, gate_up, down, epilogue, chosen.shape[1], rows_per_group, chip)
     steps, packing = tiling.tokens // tiling.step_tokens, 4 // x.dtype.itemsize
     padding = (0, tiling.parts * tiling.tokens - tokens)
     x = jnp.pad(x, (padding, (0, columns - hidden)))
@@ -99,12 +101,12 @@ def routed_experts(
         inner=pltpu.VMEM((tiling.capacity, down.inputs), x.dtype),
         results=rows_scratch(tiling.capacity, down.outputs, jnp.float32),
         sums=rows_scratch(tiling.tokens, down.outputs, jnp.float32),
-        gate_up=PanelStream.scratch(gate_up, 2, tiling.gate_up_columns),
+        gate_up=PanelStream.scratch(gate_up, epilogue.projections, tiling.gate_up_columns),
         down=PanelStream.scratch(down, 1, tiling.down_columns),
     )
     narrow = gate_up.scheme.quantize_activations, down.scheme.quantize_activations
     out = pl.pallas_call(
-        partial(_kernel, tiling, gate_up.inputs, narrow, chip.mxu_width),
+        partial(_kernel, tiling, epilogue, gate_up.inputs, narrow, chip.mxu_width),
         name="routed_experts",
         out_shape=jax.ShapeDtypeStruct((len(x), down.outputs), x.dtype),
         grid=(tiling.parts, 2 * steps),
@@ -125,7 +127,9 @@ def routed_experts(
     return out[:tokens, :hidden]
 
 
-def _tiling(x: Array, gate_up: Weight, down: Weight, top_k: int, rows_per_group: int, chip: Chip) -> _Tiling:
+def _tiling(
+    x: Array, gate_up: Weight, down: Weight, epilogue: Epilogue, top_k: int, rows_per_group: int, chip: Chip
+) -> _Tiling:
     """The fewest parts, and then the widest panels."""
     size = x.dtype.itemsize
     token_bytes = size * round_up(gate_up.inputs, 2 * LANES) + 4 * down.outputs
@@ -136,8 +140,11 @@ def _tiling(x: Array, gate_up: Weight, down: Weight, top_k: int, rows_per_group:
         sizes = tuple(sorted({min(rows, tokens, MAX_TILE_ROWS) for rows in wanted}))
         for mibs in PANEL_MIBS:
             capacity = sizes[-1] * min(pl.cdiv(tokens, sizes[-1]), pl.cdiv(mibs * 128, sizes[-1]))
-            columns = panel_columns(gate_up, 2, mibs * MIB, chip), panel_columns(down, 1, mibs * MIB, chip)
-            panels = 2 * (columns[0] * column_bytes(gate_up, 2) + columns[1] * column_bytes(down, 1))
+            columns = (
+                panel_columns(gate_up, epilogue.projections, mibs * MIB, chip),
+                panel_columns(down, 1, mibs * MIB, chip),
+            )
+            panels = 2 * (columns[0] * column_bytes(gate_up, epilogue.projections) + columns[1] * column_bytes(down, 1))
             rows = (tokens + capacity) * token_bytes + size * (capacity * down.inputs + 4 * step_tokens * down.outputs)
             spills = MIB // 2 + sizes[-1] * 2 * size * max(gate_up.inputs, down.inputs)
             if panels + rows + spills <= chip.vmem_bytes and 16 * tokens * top_k <= SMEM_BYTES * 3 // 4:
@@ -160,6 +167,7 @@ def _lists(
 
 def _kernel(
     tiling: _Tiling,
+    epilogue: Epilogue,
     inputs: int,
     narrow: tuple[bool, bool],
     strip: int,
@@ -190,11 +198,11 @@ def _kernel(
     def by_gate_and_up(halves: list[list[Any]], panel: Any, first: Any, count: int) -> None:
         rows = pltpu.bitcast(gathered.read(first >> packing - 1, count // packing), x.dtype)[:, :inputs]
         inner = scratch.inner.at[pl.ds(first, count), gate_up.columns(panel)]
-        for columns, y in strips(rows, halves, narrow[0], strip):
+        for columns, y in strips(rows, halves, epilogue, narrow[0], strip):
             inner[:, columns] = y.astype(inner.dtype)
 
     def by_down(halves: list[list[Any]], panel: Any, first: Any, count: int) -> None:
-        for columns, y in strips(scratch.inner[pl.ds(first, count)], halves, narrow[1], strip):
+        for columns, y in strips(scratch.inner[pl.ds(first, count)], halves, IDENTITY, narrow[1], strip):
             results.write(first, y, panel * (tiling.down_columns // LANES) + columns.start // LANES)
 
     def gather(place: Array, first: Array, count: int) -> None:

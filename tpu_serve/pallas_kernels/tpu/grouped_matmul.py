@@ -19,10 +19,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from tpu_serve.chips import MIB, Chip
-from tpu_serve.pallas_kernels.ragged import group_visits, pad_rows, round_up
+from tpu_serve.devices.chips import MIB, Chip
+from tpu_serve.operands.epilogue import Epilogue
+from tpu_serve.operands.ragged import group_visits, pad_rows, round_up
+from tpu_serve.operands.weight import Weight
 from tpu_serve.pallas_kernels.tpu.panels import arrays_of, panel_columns, strips
-from tpu_serve.weight import Weight
 
 PANEL_BYTES = 4 * MIB  # enough to hide a grid step, while the first fetch, which nothing hides, stays short
 MIN_TILE_ROWS, MAX_TILE_ROWS = 32, 256
@@ -33,14 +34,14 @@ def grouped_matmul(
     weight: Weight,
     group_sizes: Int32[Array, " groups"],
     *,
-    gated: bool,
+    epilogue: Epilogue,
     out_dtype: Any,
     rows_per_group: int,
     chip: Chip,
     interpret: bool,
 ) -> Float[Array, "rows outputs"]:
     rows, inputs = x.shape
-    halves = 2 if gated else 1
+    halves = epilogue.projections
     outputs = weight.outputs // halves
     tile_rows = min(max(pl.next_power_of_2(rows_per_group), MIN_TILE_ROWS), MAX_TILE_ROWS, round_up(rows, 16))
     tile_columns = panel_columns(weight, halves, PANEL_BYTES, chip)
@@ -62,7 +63,9 @@ def grouped_matmul(
 
     operands = arrays_of(weight, interpret)
     out = pl.pallas_call(
-        partial(_kernel, quantize_activations=weight.scheme.quantize_activations, strip=chip.mxu_width),
+        partial(
+            _kernel, epilogue=epilogue, quantize_activations=weight.scheme.quantize_activations, strip=chip.mxu_width
+        ),
         name="grouped_matmul",
         out_shape=jax.ShapeDtypeStruct((row_tiles * tile_rows, outputs), out_dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -98,12 +101,13 @@ def _kernel(
     halves: list[list[Any]],
     out_ref: Any,
     *,
+    epilogue: Epilogue,
     quantize_activations: bool,
     strip: int,
 ) -> None:
     visit = pl.program_id(1)
     first_row, group = tile_of[visit] * out_ref.shape[0], group_of[visit]
-    for columns, y in strips(x_ref[...], halves, quantize_activations, strip):
+    for columns, y in strips(x_ref[...], halves, epilogue, quantize_activations, strip):
         # Visits of one tile follow each other, so rows of earlier groups are still in the buffer.
         row = first_row + lax.broadcasted_iota(jnp.int32, y.shape, 0)
         ours = (row >= offsets[group]) & (row < offsets[group + 1])

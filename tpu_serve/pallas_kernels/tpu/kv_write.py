@@ -17,10 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from tpu_serve.chips import LANES, Chip
-from tpu_serve.pallas_kernels.ragged import RaggedBatch, pad_rows, round_up, tile_visits
+from tpu_serve.devices.chips import LANES, Chip
+from tpu_serve.operands.ragged import RaggedBatch, pad_rows, round_up, tile_visits
+from tpu_serve.operands.weight import reinterpret
 from tpu_serve.pallas_kernels.tpu.control import await_pieces
-from tpu_serve.weight import reinterpret
 
 WAVE = 128
 

@@ -25,8 +25,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from tpu_serve.chips import LANES, MIB, Chip
-from tpu_serve.pallas_kernels.ragged import MASKED, RaggedBatch, pad_rows, round_up
+from tpu_serve.devices.chips import LANES, MIB, Chip
+from tpu_serve.operands.ragged import MASKED, RaggedBatch, pad_rows, round_up
 from tpu_serve.pallas_kernels.tpu.control import await_pieces, with_least
 
 TILE_ROWS, DRAFT_ROWS, ROW_ALIGNMENT = 1024, 128, 16

@@ -11,15 +11,15 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Shaped
 
-from tpu_serve.chips import LANES, Chip
-from tpu_serve.weight import Weight, quantize_rows
+from tpu_serve.devices.chips import LANES, Chip
+from tpu_serve.operands.epilogue import Epilogue
+from tpu_serve.operands.weight import Weight, quantize_rows
 
 MAX_COLUMNS = 2048  # the strips are unrolled
 
@@ -80,7 +80,11 @@ class PanelStream(NamedTuple):
 
 
 def strips(
-    x: Float[Array, "rows inputs"], halves: Sequence[Sequence[Any]], quantize_activations: bool, strip: int
+    x: Float[Array, "rows inputs"],
+    halves: Sequence[Sequence[Any]],
+    epilogue: Epilogue,
+    quantize_activations: bool,
+    strip: int,
 ) -> Iterator[tuple[slice, Float32[Array, "rows strip"]]]:
     """A half is the refs of a panel's `arrays_of`. Two halves are a gate and an up projection."""
     row_scales, width = None, halves[0][0].shape[1]
@@ -89,8 +93,8 @@ def strips(
     for start in range(0, width, strip):
         columns = slice(start, min(start + strip, width))
         products = (_product(x, columns, *half) for half in halves)
-        y, *up = (product if row_scales is None else product * row_scales for product in products)
-        yield columns, jax.nn.silu(y) * up[0] if up else y
+        scaled = (product if row_scales is None else product * row_scales for product in products)
+        yield columns, epilogue.function(*scaled)
 
 
 def _product(

@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Shaped, UInt32
 
-from tpu_serve.chips import LANES
-from tpu_serve.weight import reinterpret
+from tpu_serve.devices.chips import LANES
+from tpu_serve.operands.weight import reinterpret
 
 
 def rows_scratch(rows: int, columns: int, dtype: Any) -> Any:

@@ -64,7 +64,7 @@ class Inference(InferenceServicer):
             tool_call_parser=service.config.tool_call_parser,
             reasoning_parser=service.engine.config.reasoning_parser,
             server_version=version("tpu-serve"),
-            reads_images=bool(service.engine.plan.imaging),
+            reads_images=bool(service.engine.plan.image_config),
         )
 
     def _call(self, request: Generation) -> Call:

@@ -104,7 +104,7 @@ class VllmEngine(VllmEngineServicer):
             uptime_seconds=time.time() - self.service.started_at,
             data_parallel_size=1,
             kv_cache_dtype=config.kv_cache_dtype,
-            block_size=plan.paging.page_size,
+            block_size=plan.cache_size.block_size,
             max_num_seqs=plan.limits.sequences,
             engine_reasoning_parser=config.reasoning_parser,
             constrained_decoding_start="after_reasoning" if config.reasoning_parser else "first_token",
@@ -114,7 +114,7 @@ class VllmEngine(VllmEngineServicer):
     async def GetLoads(self, request: pb.GetLoadsRequest, _: ServicerContext) -> pb.GetLoadsResponse:
         self.service.require_ready()
         load, plan = self.service.thread.load(), self.service.engine.plan
-        capacity = plan.paging.tokens
+        capacity = plan.cache_size.tokens
         unstarted = {
             answer.request for job in self.service.jobs for answer in job.answers if not answer.request.started_at
         }

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 from pydantic_core import to_json
 
 from tpu_serve.engine.intake import Intake
-from tpu_serve.engine.messages import text_of
 from tpu_serve.engine.request import Request
+from tpu_serve.engine.text.messages import text_of
 from tpu_serve.outputs import Logprob
 from tpu_serve.serving.call import Choice, Usage, likeliest
 from tpu_serve.serving.errors import CallError

@@ -1,0 +1,1 @@
+"""The accelerators that are known, and those that this machine has."""

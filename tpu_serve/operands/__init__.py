@@ -1,0 +1,1 @@
+"""The arrays that kernels take, and how they lie in memory."""

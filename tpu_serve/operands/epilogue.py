@@ -1,0 +1,24 @@
+"""Epilogues: what a matmul does to its float32 accumulators before it stores them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+from jaxtyping import Array, Float32
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """An elementwise function that combines one or more projections of the same input.
+
+    The weight holds the projections side by side along its outputs, all of one width, and the result has that width.
+    The Pallas kernels call `function` on tiles, so it may use only elementwise operations that Pallas can lower.
+    """
+
+    name: str
+    projections: int
+    function: Callable[..., Float32[Array, "rows outputs"]]
+
+
+IDENTITY = Epilogue("identity", 1, lambda y: y)
+SWIGLU = Epilogue("SwiGLU", 2, lambda gate, up: jax.nn.silu(gate) * up)
