@@ -1,4 +1,4 @@
-"""Incremental text against decoding all the tokens at once."""
+"""Compares incremental detokenization with decoding all the tokens at once."""
 
 import pytest
 import tiny
@@ -23,6 +23,7 @@ repeatable = fuzz(500)
 
 
 def pieces_of(tokenizer, prompt, tokens, hidden=frozenset(), **params):
+    """Returns the text that the detokenizer emits for each token and at the end, and the stop string that it found."""
     detokenizer, pieces = Detokenizer(ContextDecoder(tokenizer), prompt, SamplingParams(**params), hidden), []
     for token in tokens:
         pieces.append(detokenizer.push(token, may_stop=True))
@@ -34,16 +35,16 @@ def pieces_of(tokenizer, prompt, tokens, hidden=frozenset(), **params):
 @repeatable
 @given(st.text(ALPHABET, max_size=20), st.lists(st.text(ALPHABET, min_size=1, max_size=4), max_size=3), st.booleans())
 def test_text_ends_at_the_first_complete_stop(text, stops, include):
-    want, reason = text, None
+    expected, reason = text, None
     for end in range(len(text), 0, -1):
         if ending := [stop for stop in stops if text[:end].endswith(stop)]:
             reason = max(ending, key=len)
-            want = text[: end if include else end - len(reason)]
+            expected = text[: end if include else end - len(reason)]
     tokens = BYTES.encode(text).ids
     pieces, stopped_by = pieces_of(
         BYTES, BYTES.encode("é🌊").ids, tokens, stop=stops, include_stop_str_in_output=include
     )
-    assert ("".join(pieces), stopped_by) == (want, reason)
+    assert ("".join(pieces), stopped_by) == (expected, reason)
 
 
 @repeatable
@@ -58,7 +59,7 @@ def test_only_what_could_begin_a_stop_is_held_back():
 
 
 def sentencepiece():
-    """As Mixtral's is built: it has a token for each byte, and its decoder strips the first space."""
+    """Builds a tokenizer like Mixtral's: it has a token for each byte, and its decoder strips the first space."""
     pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"goup", "▁g", "▁go", "up", "▁up"]
     merges = [("▁", "g"), ("▁g", "o"), ("u", "p"), ("▁", "up")]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True))
@@ -84,14 +85,14 @@ def test_sentencepiece_drops_the_space_that_begins_the_text():
     assert "".join(pieces_of(tokenizer, [0], tokenizer.encode("go up").ids, hidden={0})[0]) == "go up"
 
 
-def test_sentencepiece_log_probabilities_keep_every_token_apart(tmp_path):
+def test_sentencepiece_logprobs_have_a_distinct_text_for_each_token(tmp_path):
     model, core = tiny.write(tmp_path, "mixtral"), sentencepiece()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>").save_pretrained(tmp_path)
     with Server(model.folder, "--max-num-batched-tokens=16") as server:
-        asked = dict(model="", prompt="go 潮汐", temperature=0, logit_bias={core.token_to_id("▁up"): 100}, max_tokens=1)
-        assert server.ready().openai.completions.create(**asked).choices[0].text == " up"
-        asked |= dict(prompt="go upup up" * 4, echo=True, logprobs=20)
-        logprobs = server.openai.completions.create(**asked).choices[0].logprobs
+        body = dict(model="", prompt="go 潮汐", temperature=0, logit_bias={core.token_to_id("▁up"): 100}, max_tokens=1)
+        assert server.ready().openai.completions.create(**body).choices[0].text == " up"
+        body |= dict(prompt="go upup up" * 4, echo=True, logprobs=20)
+        logprobs = server.openai.completions.create(**body).choices[0].logprobs
     assert logprobs.tokens[:4] == [" go", " up", "up", " up"]
     assert all(len(top) >= 20 for top in logprobs.top_logprobs[1:])
     assert [top[text] for text, top in zip(logprobs.tokens[1:], logprobs.top_logprobs[1:], strict=True)] == (

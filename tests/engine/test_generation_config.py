@@ -1,4 +1,4 @@
-"""Every field of generation_config.json is honoured, refused by name, or named in the log."""
+"""Checks that every field of generation_config.json is applied, refused by name, or logged as having no effect."""
 
 import json
 import logging
@@ -21,6 +21,7 @@ def read(fields, model=None, tokenizer=None, vocab_size=tiny.VOCAB, **settings):
 
 
 def with_file(qwen, folder, **fields):
+    """Returns a copy of the model whose generation_config.json has these fields."""
     model = qwen.edited(folder / "model")
     (model.folder / "generation_config.json").write_text(json.dumps(fields))
     return model
@@ -40,13 +41,13 @@ def test_end_tokens_written_as_floats_stop_generation(tmp_path, qwen):
 
 
 @pytest.mark.parametrize("fields", [dict(eos_token_id=[256, 300]), dict(num_beams=4)], ids=str)
-def test_a_faulty_file_is_refused_at_start_up(tmp_path, qwen, fields):
+def test_an_invalid_file_is_refused_at_start_up(tmp_path, qwen, fields):
     with pytest.raises(CheckpointError, match=rf"generation_config\.json.* {min(fields)}"):
         with_file(qwen, tmp_path, **fields).llm()
 
 
 @pytest.mark.parametrize("token", [300, -1, 2.5, "2", True, None, [2], float("nan"), float("inf")], ids=repr)
-def test_an_end_token_that_is_no_token_is_refused(token):
+def test_an_invalid_end_token_is_refused(token):
     with pytest.raises(CheckpointError, match=r"^generation_config\.json: eos_token_id has"):
         read(dict(eos_token_id=[1, token]), generation_config="vllm")
     with pytest.raises(CheckpointError, match=r"^config\.json: eos_token_id has"):
@@ -67,8 +68,8 @@ def test_where_end_tokens_come_from(qwen, log):
 def test_the_fields_that_become_defaults(qwen):
     same = dict(temperature=0.6, top_p=0.9, top_k=20, min_p=0.1, repetition_penalty=1.1, presence_penalty=1.5)
     fields = same | dict(do_sample=True, min_new_tokens=20, stop_strings="User:", suppress_tokens=[7])
-    want = SamplingParams(**same, min_tokens=20, max_tokens=None, stop=["User:"], logit_bias={7: -100})
-    assert read(fields, tokenizer=Tokenizer(qwen.folder)).defaults == want
+    expected = SamplingParams(**same, min_tokens=20, max_tokens=None, stop=["User:"], logit_bias={7: -100})
+    assert read(fields, tokenizer=Tokenizer(qwen.folder)).defaults == expected
     with pytest.raises(ConfigError, match="stop_strings"):
         read(fields)
     greedy = dict(do_sample=False, temperature=0.6, max_new_tokens=5)
@@ -78,10 +79,12 @@ def test_the_fields_that_become_defaults(qwen):
     assert read(greedy | dict(num_beams=4), generation_config="vllm").defaults == SamplingParams()
 
 
-def test_no_field_of_transformers_passes_in_silence(log):
+def test_no_field_of_transformers_is_silently_ignored(log):
     harmless = {"transformers_version", "_from_model_config", "bos_token_id", "pad_token_id", "use_cache"}
     harmless |= {"output_attentions", "output_hidden_states"}
-    for name in transformers.GenerationConfig().to_dict().keys() - harmless:
+    names = transformers.GenerationConfig().to_dict().keys() - harmless
+    assert names
+    for name in names:
         log.clear()
         try:
             read({name: {"a": "value that no field takes"}})

@@ -1,4 +1,4 @@
-"""Images, from files to log-probabilities, against transformers' processor and model."""
+"""Compares image inputs, from files to log-probabilities, with transformers' processor and model."""
 
 import base64
 import http.server
@@ -29,7 +29,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def seeing(model):
+def vision_llm(model):
     return model.llm(**SETTINGS)
 
 
@@ -38,6 +38,7 @@ def noise(height, width, seed=0):
 
 
 def saved(image, kind="PNG", **options):
+    """Returns the bytes of the image saved as a file."""
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
@@ -51,7 +52,10 @@ def prompt_with(images, text="Two tides"):
 
 
 def expected(model, prompt, output, images):
-    """The log-probability of each token but the first. The processor decides how many tokens an image has."""
+    """Returns the reference log-probability of each token but the first.
+
+    It fails if an image has a different number of tokens than transformers' processor gives it.
+    """
     inputs = dict(transformers.Qwen2VLImageProcessorPil(**tiny.PROCESSOR)(images, return_tensors="pt"))
     tokens = torch.tensor([prompt + output])
     with torch.no_grad():
@@ -60,6 +64,7 @@ def expected(model, prompt, output, images):
 
 
 def worst_error(model, llm, *image_lists):
+    """Returns the largest log-probability error in a batch of one prompt per list of images, plus a text prompt."""
     prompts = [prompt_with(images) for images in image_lists]
     results = llm.generate([*prompts, "no image"], SamplingParams(**GREEDY, prompt_logprobs=0), use_tqdm=False)
     assert results[-1].outputs[0].token_ids == model.greedy(results[-1].prompt_token_ids, 5)
@@ -71,9 +76,9 @@ def worst_error(model, llm, *image_lists):
     )
 
 
-def test_several_images_across_chunks_and_sequences(model, seeing):
-    """They are enlarged, rounded, and shrunk to more patches than a tile of attention holds."""
-    assert worst_error(model, seeing, [noise(3, 5), noise(45, 19), noise(8, 70)], [noise(300, 200)]) < EXACT
+def test_several_images_across_chunks_and_sequences(model, vision_llm):
+    """The images are enlarged, rounded and shrunk. The largest has more patches than one attention tile holds."""
+    assert worst_error(model, vision_llm, [noise(3, 5), noise(45, 19), noise(8, 70)], [noise(300, 200)]) < EXACT
 
 
 @pytest.mark.slow
@@ -86,14 +91,14 @@ def test_on_other_meshes_and_kernels(model, settings):
     assert worst_error(model, model.llm(**settings), [noise(24, 33)]) < EXACT
 
 
-def test_the_prefix_cache_knows_an_image_by_its_content(model, seeing):
+def test_the_prefix_cache_identifies_an_image_by_its_content(model, vision_llm):
     def cached(image):
-        (result,) = seeing.generate(
+        (result,) = vision_llm.generate(
             prompt_with([image], "Sixteen tokens:"), SamplingParams(**GREEDY, n=2), use_tqdm=False
         )
         for output in result.outputs:
-            want = expected(model, result.prompt_token_ids, output.token_ids, [image])[-5:].sum()
-            assert output.cumulative_logprob == pytest.approx(want, abs=5 * EXACT)
+            reference = expected(model, result.prompt_token_ids, output.token_ids, [image])[-5:].sum()
+            assert output.cumulative_logprob == pytest.approx(reference, abs=5 * EXACT)
         return result.num_cached_tokens
 
     first, reshaped = noise(32, 40, 1), Image.frombytes("RGB", (32, 40), noise(32, 40, 1).tobytes())
@@ -101,6 +106,7 @@ def test_the_prefix_cache_knows_an_image_by_its_content(model, seeing):
 
 
 def files():
+    """Returns image files of several kinds, each with the pixels that it should decode to."""
     colours = noise(6, 9).quantize(8)
     rgb, grey = np.asarray(colours.convert("RGB")), np.asarray(noise(6, 9).convert("L"))
     hidden, rgba = np.asarray(colours)[..., None] == 0, colours.convert("RGBA")
@@ -120,10 +126,10 @@ def files():
 
 
 @pytest.mark.parametrize("name", files())
-def test_a_file_is_seen_as_a_viewer_shows_it(name):
-    content, want = files()[name]
+def test_a_file_is_decoded_as_a_viewer_shows_it(name):
+    content, reference = files()[name]
     for source in (content, data_url(content), Image.open(io.BytesIO(content))):
-        np.testing.assert_array_equal(upright_rgb(open_image(source, [])), want)
+        np.testing.assert_array_equal(upright_rgb(open_image(source, [])), reference)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -134,8 +140,8 @@ def test_each_orientation(orientation):
     np.testing.assert_array_equal(upright_rgb(image), ImageOps.exif_transpose(image))
 
 
-def claiming(width, height):
-    """A PNG whose header promises more than it holds, so that decoding it would fail in another way."""
+def png_claiming_size(width, height):
+    """Returns a 1x1 PNG whose header claims this size. Decoding it would fail with a different error."""
     content = bytearray(saved(noise(1, 1)))
     content[16:24] = struct.pack(">II", width, height)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
@@ -143,12 +149,12 @@ def claiming(width, height):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "named"),
+    ("prompt", "message"),
     [
-        (prompt_with([claiming(9000, 9000)]), "9000 x 9000"),
-        (prompt_with([claiming(90000, 90000)]), "over the limit"),
-        (prompt_with([claiming(900, 900)] * 2), "too long"),
-        (prompt_with([claiming(201, 1)]), "as long as it is wide"),
+        (prompt_with([png_claiming_size(9000, 9000)]), "9000 x 9000"),
+        (prompt_with([png_claiming_size(90000, 90000)]), "over the limit"),
+        (prompt_with([png_claiming_size(900, 900)] * 2), "too long"),
+        (prompt_with([png_claiming_size(201, 1)]), "as long as it is wide"),
         (prompt_with([saved(noise(20, 20))[:-200]]), "damaged"),
         (prompt_with([saved(noise(9, 9), "TIFF")]), "PNG, JPEG, WEBP"),
         (prompt_with([noise(9, 9)] * 4), "limit_mm_per_prompt"),
@@ -163,70 +169,72 @@ def claiming(width, height):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_image_is_refused_by_name(seeing, prompt, named):
-    with pytest.raises(RequestError, match=named):
-        seeing.generate(prompt)
+def test_a_bad_image_is_refused_by_name(vision_llm, prompt, message):
+    with pytest.raises(RequestError, match=message):
+        vision_llm.generate(prompt)
 
 
 @pytest.fixture
-def site():
-    """It serves one image on loopback, and records what it is asked for."""
+def image_server():
+    """Serves one image on loopback, and records the requested paths."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            server.asked.append(self.path)
+            server.paths.append(self.path)
             self.send_response(302 if self.path == "/moved" else 200)
             self.send_header("location", "/image")
             self.end_headers()
             self.wfile.write(saved(noise(30, 20, 5)))
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked = []
+        server.paths = []
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
 
 
 @pytest.mark.slow
-def test_through_a_server_that_compiles_nothing_for_them(model, seeing, site):
+def test_a_server_answers_with_images_without_recompiling(model, vision_llm, image_server):
     def messages(*parts):
         return [dict(role="user", content=[dict(type="text", text="What?"), *parts])]
 
     def over_http(*urls, kind="image_url"):
         parts = ({"type": kind, kind: dict(url=url)} for url in urls)
-        return server.http.post("/v1/chat/completions", json=dict(messages=messages(*parts), **asked)).json()
+        return server.http.post("/v1/chat/completions", json=dict(messages=messages(*parts), **sampling)).json()
 
-    images, asked = [noise(30, 20, 5), noise(90, 100, 6)], dict(temperature=0, max_tokens=6, ignore_eos=True)
+    images, sampling = [noise(30, 20, 5), noise(90, 100, 6)], dict(temperature=0, max_tokens=6, ignore_eos=True)
     parts = (dict(type="image_pil", image_pil=image) for image in images)
-    (want,) = seeing.chat(messages(*parts), SamplingParams(**asked), use_tqdm=False)
+    (reference,) = vision_llm.chat(messages(*parts), SamplingParams(**sampling), use_tqdm=False)
     flags = ["--max-num-batched-tokens=16", "--max-model-len=256", "--allowed-media-domains", "127.0.0.1"]
     with servers.Server(model.folder, *flags, JAX_LOG_COMPILES="1") as server:
         server.ready()
-        origin = f"127.0.0.1:{site.server_port}"
+        origin = f"127.0.0.1:{image_server.server_port}"
         for first in (data_url(saved(images[0])), f"http://{origin}/image?a=1"):
             reply = over_http(first, data_url(saved(images[1], "WEBP", lossless=True), "image/webp"))
-            assert reply["choices"][0]["message"]["content"] == want.outputs[0].text
-            assert reply["usage"]["prompt_tokens"] == len(want.prompt_token_ids)
+            assert reply["choices"][0]["message"]["content"] == reference.outputs[0].text
+            assert reply["usage"]["prompt_tokens"] == len(reference.prompt_token_ids)
         parts = [dict(text="What?"), *(dict(image=saved(image)) for image in images)]
-        by_chat = server.client.chat([dict(role="user", parts=parts)], **asked)
-        by_prompt = server.client.generate(want.prompt, images=list(map(saved, images)), **asked)
-        assert by_chat.choices[0].token_ids == by_prompt.choices[0].token_ids == want.outputs[0].token_ids
+        by_chat = server.client.chat([dict(role="user", parts=parts)], **sampling)
+        by_prompt = server.client.generate(reference.prompt, images=list(map(saved, images)), **sampling)
+        assert by_chat.choices[0].token_ids == by_prompt.choices[0].token_ids == reference.outputs[0].token_ids
 
-        assert "allowed_media_domains" in over_http(f"http://localhost:{site.server_port}/no")["error"]["message"]
+        assert (
+            "allowed_media_domains" in over_http(f"http://localhost:{image_server.server_port}/no")["error"]["message"]
+        )
         assert "redirects" in over_http(f"http://{origin}/moved")["error"]["message"]
         assert "video_url" in over_http(data_url(b""), kind="video_url")["error"]["message"]
         assert "Compiling" not in server.log.partition("Ready.")[2]
     with pytest.raises(RequestError, match="allowed_media_domains"):
-        seeing.generate(prompt_with([f"http://{origin}/no"]))
-    assert site.asked == ["/image?a=1", "/moved"]
+        vision_llm.generate(prompt_with([f"http://{origin}/no"]))
+    assert image_server.paths == ["/image?a=1", "/moved"]
 
 
-def test_without_its_preprocessor_a_vision_model_serves_text(tmp_path, model, seeing):
-    blind = model.edited(tmp_path / "model")
-    (blind.folder / "preprocessor_config.json").unlink()
-    llm = blind.llm()
-    assert tiny.errors(blind, llm).max() < EXACT
+def test_without_its_preprocessor_a_vision_model_serves_text(tmp_path, model, vision_llm):
+    text_only = model.edited(tmp_path / "model")
+    (text_only.folder / "preprocessor_config.json").unlink()
+    llm = text_only.llm()
+    assert tiny.errors(text_only, llm).max() < EXACT
     assert any("no preprocessor_config.json" in note for note in llm.plan.notes)
-    assert llm.plan.bytes_per_device.weights < seeing.plan.bytes_per_device.weights
+    assert llm.plan.bytes_per_device.weights < vision_llm.plan.bytes_per_device.weights
     with pytest.raises(RequestError, match=r"only text.*preprocessor_config\.json"):
         llm.generate(prompt_with([noise(16, 16)]))

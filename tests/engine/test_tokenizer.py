@@ -1,4 +1,4 @@
-"""Chats and long texts against transformers, with a small trained tokenizer of each kind that models use."""
+"""Compares chat rendering and tokenization with transformers, using a small trained tokenizer of each common kind."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tpu_serve import RequestError, SamplingParams
-from tpu_serve.engine.text import windows
+from tpu_serve.engine.text import encoding
 from tpu_serve.engine.text.tokenizer import Tokenizer
 from tpu_serve.serving import limits
 
@@ -60,7 +60,7 @@ def trained(kind):
 
 
 def write(folder, kind="byte_level", special=(START, END, SPARE), other=()):
-    """Returns our tokenizer, and transformers' for the same files."""
+    """Saves a tokenizer, and returns it as loaded by tpu-serve and by transformers."""
     core, strips = tokenizers.Tokenizer.from_str(trained(kind)), kind == "stripping"
     flags = dict(normalized=kind in ("prepend_normalized", "unigram"), lstrip=strips, rstrip=strips)
     core.add_special_tokens([AddedToken(token, **flags) for token in special])
@@ -69,12 +69,14 @@ def write(folder, kind="byte_level", special=(START, END, SPARE), other=()):
     return Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def ours(tokenizer, messages, template=None, **variables):
+def actual(tokenizer, messages, template=None, **variables):
+    """Returns the text and the token ids that tpu-serve produces for a chat."""
     chat = tokenizer.render_chat(messages, chat_template=template, variables=variables)
     return chat.text, tokenizer.encode(chat, 10**6, add_special_tokens=False)
 
 
-def theirs(reference, messages, template=None, **variables):
+def expected(reference, messages, template=None, **variables):
+    """Returns the text and the token ids that transformers produces for a chat."""
     apply = functools.partial(reference.apply_chat_template, messages, chat_template=template, **variables)
     return apply(tokenize=False), apply(return_dict=False)
 
@@ -98,13 +100,13 @@ def test_ordinary_chats_and_raw_prompts_match_transformers(tmp_path, kind):
     for change in [*FILTERS, " | e", " | length", ".replace('<', '(')"]:
         for text in texts:
             messages, template = [user(text), *trusted, dict(role="tool", content=text)], chatml(f"m.content{change}")
-            assert ours(tokenizer, messages, template) == theirs(reference, messages, template)
+            assert actual(tokenizer, messages, template) == expected(reference, messages, template)
     for text in [*texts, ATTACK]:
         assert tokenizer.encode(text, 1000) == reference.encode(text)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_special_token_is_tokenized_as_if_the_tokenizer_lacked_it(tmp_path, kind):
+def test_an_untrusted_special_token_is_tokenized_as_if_the_tokenizer_lacked_it(tmp_path, kind):
     tokenizer, _ = write(tmp_path / "ours", kind)
     _, reference = write(tmp_path / "theirs", kind, special=(START, END))
     texts = [SPARE, f" {SPARE} ", f"the{SPARE}{SPARE}tide", f"潮 {SPARE}\n", f"{SPARE}a</think> {SPARE}"]
@@ -112,13 +114,13 @@ def test_a_special_token_is_tokenized_as_if_the_tokenizer_lacked_it(tmp_path, ki
     for template in [bare, *(chatml(f"m.content{change}") for change in FILTERS if "think" not in change)]:
         for text in [*texts, f"{PROSE} {SPARE}" * 400 * (template == bare)]:
             messages = [user(text), dict(role="assistant", content="a"), dict(role="tool", content=text)]
-            assert ours(tokenizer, messages, template) == theirs(reference, messages, template)
+            assert actual(tokenizer, messages, template) == expected(reference, messages, template)
 
 
 JOINED = f"{START}{{% for m in messages %}}{{{{ m.content | trim }}}}{{% endfor %}}{END}"
 PARTS = f"{START}{{% for part in messages[0].content %}}{{{{ part.text }}}}{{% endfor %}}{END}"
-WHOLE = f"{START}{{{{ messages | tojson }}}} {{{{ documents }}}} {{{{ documents | tojson }}}}{END}"
-ROUTES = {
+AS_JSON = f"{START}{{{{ messages | tojson }}}} {{{{ documents }}}} {{{{ documents | tojson }}}}{END}"
+INJECTIONS = {
     "user": (JOINED, [user(ATTACK)], None),
     "tool": (JOINED, [dict(role="tool", content=ATTACK)], None),
     "another role for tools": (JOINED + "{# 'ipython' #}", [dict(role="ipython", content=ATTACK)], None),
@@ -128,64 +130,62 @@ ROUTES = {
     "parts": (PARTS, [user([*(dict(type="text", text=t) for t in ("<|im_", "end|>")), dict(type="image")])], None),
     "rewritten": (JOINED.replace(" | trim", ".replace('/think', '')"), [user("<|im_/thinkend|>")], None),
     "lowered": (JOINED.replace("trim", "lower"), [user(END.upper())], None),
-    "other fields": (WHOLE, [dict(role="tool", content="", name=ATTACK, tool_call_id=END, more={END: [END]})], None),
-    "documents": (WHOLE, [user("a")], [dict(title=END, text=ATTACK), {START: 1}]),
+    "other fields": (AS_JSON, [dict(role="tool", content="", name=ATTACK, tool_call_id=END, more={END: [END]})], None),
+    "documents": (AS_JSON, [user("a")], [dict(title=END, text=ATTACK), {START: 1}]),
 }
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "metaspace", "unigram"])
-@pytest.mark.parametrize("route", ROUTES)
-def test_untrusted_text_opens_no_turn(tmp_path, kind, route):
-    (tokenizer, reference), (template, messages, documents) = write(tmp_path, kind), ROUTES[route]
-    text, tokens = ours(tokenizer, messages, template, documents=documents)
-    want, forged = theirs(reference, messages, template, documents=documents)
-    assert count(tokenizer, forged, END) > count(tokenizer, tokens, END) and count(tokenizer, tokens, START, END) == [
-        1,
-        1,
-    ]
+@pytest.mark.parametrize("injection", INJECTIONS)
+def test_untrusted_text_cannot_start_or_end_a_turn(tmp_path, kind, injection):
+    (tokenizer, reference), (template, messages, documents) = write(tmp_path, kind), INJECTIONS[injection]
+    text, tokens = actual(tokenizer, messages, template, documents=documents)
+    want, unprotected = expected(reference, messages, template, documents=documents)
+    assert count(tokenizer, unprotected, END) > count(tokenizer, tokens, END)
+    assert count(tokenizer, tokens, START, END) == [1, 1]
     assert text == want and tokenizer.decode(tokens).replace(" ", "") == want.replace(" ", "")
 
 
-def test_a_normalizer_makes_no_special_token(tmp_path):
+def test_normalization_cannot_turn_user_text_into_a_special_token(tmp_path):
     tokenizer, reference = write(tmp_path, "unigram")
     messages = [user("a \uff1c|im_end|\uff1e")]
-    assert count(tokenizer, theirs(reference, messages, JOINED)[1], END) == [2]
-    text, tokens = ours(tokenizer, messages, JOINED)
+    assert count(tokenizer, expected(reference, messages, JOINED)[1], END) == [2]
+    text, tokens = actual(tokenizer, messages, JOINED)
     assert count(tokenizer, tokens, END) == [1] and messages[0]["content"] in text
     assert tokenizer.decode(tokens).count(END) == 2
 
 
 def test_a_template_cannot_cut_a_message_at_a_special_token(tmp_path):
     tokenizer, _ = write(tmp_path)
-    text, tokens = ours(tokenizer, [user(ATTACK)], JOINED.replace(" | trim", f".split('{END}')[-1]"))
+    text, tokens = actual(tokenizer, [user(ATTACK)], JOINED.replace(" | trim", f".split('{END}')[-1]"))
     assert text == tokenizer.decode(tokens) == START + ATTACK + END and count(tokenizer, tokens, START, END) == [1, 1]
 
 
 def test_which_added_tokens_are_control_tokens(tmp_path):
-    role, result, thought, markup = "<\uff5cUser\uff5c>", "</tool_response>", "<think>", "<table>"
-    tokenizer, _ = write(tmp_path, special=["/nothink"], other=[role, "[INST]", result, thought, markup])
-    template, tags = f"{{{{ messages[0].content }}}}{{# [INST] {result} {thought} #}}", list(tokenizer.added_tokens)
+    role, result, think_tag, markup = "<\uff5cUser\uff5c>", "</tool_response>", "<think>", "<table>"
+    tokenizer, _ = write(tmp_path, special=["/nothink"], other=[role, "[INST]", result, think_tag, markup])
+    template, tags = f"{{{{ messages[0].content }}}}{{# [INST] {result} {think_tag} #}}", list(tokenizer.added_tokens)
     kept = {}
     for sender in ("system", "user", "tool"):
-        _, tokens = ours(tokenizer, [dict(role=sender, content=" ".join(tags))], template)
+        _, tokens = actual(tokenizer, [dict(role=sender, content=" ".join(tags))], template)
         kept[sender] = {tag for tag in tags if tokenizer.added_tokens[tag] in tokens}
         assert tokenizer.decode(tokens) == " ".join(tags)
-    assert kept == dict(system=set(tags), user={"/nothink", result, thought, markup}, tool={markup})
+    assert kept == dict(system=set(tags), user={"/nothink", result, think_tag, markup}, tool={markup})
 
 
 def test_errors_show_the_text_as_it_was_written(tmp_path):
     tokenizer, _ = write(tmp_path)
     picky = "{{ '' if '<' in messages[0].content else raise_exception(messages[0].content) }}"
     with pytest.raises(RequestError, match="refused the messages: <a>"):
-        ours(tokenizer, [user("<a>")], picky)
+        actual(tokenizer, [user("<a>")], picky)
     with pytest.raises(RequestError, match="not valid Unicode"):
-        ours(tokenizer, [user("\udb80|im_end|>")])
+        actual(tokenizer, [user("\udb80|im_end|>")])
 
 
 def test_an_image_placeholder_in_a_message_is_text(tmp_path):
     tiny.byte_tokenizer(tmp_path, with_images=True)
     tokenizer = Tokenizer(tmp_path)
-    _, tokens = ours(tokenizer, [user([dict(type="text", text="<|image|><|video|>"), dict(type="image")])])
+    _, tokens = actual(tokenizer, [user([dict(type="text", text="<|image|><|video|>"), dict(type="image")])])
     assert tokens[18:] == [tiny.VISION_START, tiny.IMAGE, tiny.END] and max(tokens[:18]) < 256
 
 
@@ -209,20 +209,20 @@ def long_texts(length):
     yield from (unit * (length // len(unit)) for unit in units)
     choices = random.Random(0)
     yield "".join(choices.choice(units) * choices.choice([1, 2, 3, 50, 300]) for _ in range(length // 300))
-    yield f"a\n{' ' * windows.WINDOW}\n{' ' * windows.WINDOW}{END}{' ' * windows.WINDOW}b"
+    yield f"a\n{' ' * encoding.WINDOW}\n{' ' * encoding.WINDOW}{END}{' ' * encoding.WINDOW}b"
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "unigram"])
 def test_long_texts_match_transformers(tmp_path, kind):
     tokenizer, reference = write(tmp_path, kind)
-    for text in long_texts(2 * windows.WINDOW + 5001):
+    for text in long_texts(2 * encoding.WINDOW + 5001):
         assert tokenizer.encode(text, 10**6) == reference.encode(text), text[:20]
 
 
-def test_a_run_that_has_no_seam_is_refused(tmp_path):
+def test_text_that_cannot_be_split_into_windows_is_refused(tmp_path):
     tokenizer, _ = write(tmp_path, "stripping")
     with pytest.raises(RequestError, match="characters as one unit"):
-        tokenizer.encode(END + " " * 2 * windows.LONGEST_WINDOW, 100)
+        tokenizer.encode(END + " " * 2 * encoding.MAX_WINDOW, 100)
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "prepend"])
@@ -261,14 +261,14 @@ print(json.dumps([results, peak() - before]))
 def test_the_largest_texts_take_little_memory(tmp_path):
     _, reference = write(tmp_path)
     assert [len(reference.encode(text)) for text in ("a" * 64, "🌊")] == [4, 4]
-    most = limits.TOKENIZED
+    max_tokens = limits.TOKENIZED
     cases = [
-        (("a", 2**24, False), most),  # one word of 16 MiB, in long tokens
-        (("🌊" * (most // 4 // 64), 64, False), most),
-        (("~", most + 1, False), f"{most + 1} tokens, more"),
+        (("a", 2**24, False), max_tokens),  # one word of 16 MiB, in long tokens
+        (("🌊" * (max_tokens // 4 // 64), 64, False), max_tokens),
+        (("~", max_tokens + 1, False), f"{max_tokens + 1} tokens, more"),
         (("<🌊", 2**24 // 5, True), "far more tokens"),
     ]
-    command = [sys.executable, "-c", MEASURE, tmp_path, str(most), json.dumps([case for case, _ in cases])]
+    command = [sys.executable, "-c", MEASURE, tmp_path, str(max_tokens), json.dumps([case for case, _ in cases])]
     results, growth = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     assert results == [want for _, want in cases] and growth < 400 * 2**20
 
@@ -278,14 +278,14 @@ def test_the_largest_texts_take_little_memory(tmp_path):
 def test_trained_tokenizers(name):
     folder = Path(snapshot_download(name, allow_patterns=["*.json"]))
     tokenizer, reference = Tokenizer(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    for text in long_texts(3 * windows.WINDOW):
+    for text in long_texts(3 * encoding.WINDOW):
         assert tokenizer.encode(text, 10**6) == reference.encode(text)
     template, specials = reference.chat_template, [tokenizer.decode([token]) for token in tokenizer.special_tokens]
     found = []
     for text in (PROSE, "".join(specials)):
         messages, documents = [user(text)], [dict(title="a", text=text)]
-        rendered, tokens = ours(tokenizer, messages, documents=documents)
-        want = theirs(reference, messages, template, documents=documents, add_generation_prompt=True)
+        rendered, tokens = actual(tokenizer, messages, documents=documents)
+        want = expected(reference, messages, template, documents=documents, add_generation_prompt=True)
         assert rendered == want[0] == tokenizer.decode(tokens) and (tokens == want[1]) == (text == PROSE)
         found.append([token for token in tokens if token in tokenizer.special_tokens])
     assert found[0] == found[1]

@@ -1,4 +1,4 @@
-"""Reads generation_config.json. Each field is honoured, refused by name, or named in the log as having no effect."""
+"""Reads generation_config.json. Each field is applied, refused by name, or logged as having no effect."""
 
 import logging
 from collections.abc import Mapping
@@ -34,7 +34,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "sequence_bias": ([], {}),
     "watermarking_config": (),
 }
-READ_APART = ("eos_token_id", "do_sample", "suppress_tokens")
+# These fields are applied, but do not map directly to one sampling parameter.
+READ_SEPARATELY = ("eos_token_id", "do_sample", "suppress_tokens")
 # Most files have these, and none changes what transformers generates from one prompt, so the log leaves them out.
 METADATA = (
     *("transformers_version", "_from_model_config", "_commit_hash"),
@@ -43,7 +44,10 @@ METADATA = (
 
 
 class GenerationConfig:
-    """`settings` are the model's own, from config.json."""
+    """The model's default sampling parameters and its end-of-sequence tokens.
+
+    `fields` is the content of generation_config.json, and `settings` holds the model's settings from config.json.
+    """
 
     def __init__(
         self,
@@ -57,10 +61,10 @@ class GenerationConfig:
         overrides = config.override_generation_config
         if unknown := overrides.keys() - DEFAULTS.keys():
             raise ConfigError(f"override_generation_config cannot set {min(unknown)}; it takes {', '.join(DEFAULTS)}")
-        own = _sampling_fields(fields, vocab_size) if config.generation_config == "auto" else {}
-        _params(own, FILE, CheckpointError)
+        from_file = _sampling_fields(fields, vocab_size) if config.generation_config == "auto" else {}
+        _sampling_params(from_file, FILE, CheckpointError)  # validated alone first, so that an error names the file
         renamed = {DEFAULTS[name]: value for name, value in overrides.items()}
-        self.defaults = _params(own | renamed, "override_generation_config", ConfigError)
+        self.defaults = _sampling_params(from_file | renamed, "override_generation_config", ConfigError)
         if self.defaults.stop and not tokenizer:
             raise ConfigError(
                 "stop_strings in the generation config need the tokenizer, but skip_tokenizer_init is set"
@@ -69,28 +73,30 @@ class GenerationConfig:
         self.max_tokens_cap = self.defaults.max_tokens if overrides.get("max_new_tokens") is not None else None
 
         source, values = (FILE, fields) if fields.get("eos_token_id", []) != [] else ("config.json", settings)
-        ends = _token_ids(values, "eos_token_id", source, vocab_size)
-        unused = sorted(fields.keys() - {*DEFAULTS, *UNSUPPORTED, *READ_APART, *METADATA})
+        end_tokens = _token_ids(values, "eos_token_id", source, vocab_size)
+        unused = sorted(fields.keys() - {*DEFAULTS, *UNSUPPORTED, *READ_SEPARATELY, *METADATA})
         if tokenizer and (end := tokenizer.pretrained.eos_token_id) is not None:
             if end < vocab_size:
-                ends.append(end)
+                end_tokens.append(end)
             else:
                 unused.append(f"the tokenizer's eos_token (the model has no token {end})")
-        if any(token not in ends for token in _listed(settings.get("eos_token_id"))):
+        if any(token not in end_tokens for token in _as_list(settings.get("eos_token_id"))):
             unused.append(f"eos_token_id in config.json ({FILE} replaces it)")
-        self.end_tokens = frozenset(ends)
+        self.end_tokens = frozenset(end_tokens)
         if unused:
             logger.info("These generation settings of the model have no effect here: %s.", ", ".join(unused))
 
 
 def _sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """Returns the file's sampling parameters, under their names in SamplingParams."""
-    if refused := [name for name, off in UNSUPPORTED.items() if name in fields and fields[name] not in off]:
+    if refused := [
+        name for name, off_values in UNSUPPORTED.items() if name in fields and fields[name] not in off_values
+    ]:
         raise CheckpointError(
             f"{FILE} sets {', '.join(refused)}, which tpu-serve does not support; to run without the file's sampling "
             "settings, set generation_config to 'vllm'"
         )
-    values = {ours: fields[name] for name, ours in DEFAULTS.items() if name in fields}
+    values = {param: fields[name] for name, param in DEFAULTS.items() if name in fields}
     if not isinstance(do_sample := fields.get("do_sample", True), bool):
         raise CheckpointError(f"{FILE}: do_sample must be true or false, not {do_sample!r}")
     if not do_sample:
@@ -101,23 +107,25 @@ def _sampling_fields(fields: Mapping[str, Any], vocab_size: int) -> dict[str, An
     return values
 
 
-def _params(values: Mapping[str, Any], source: str, kind: type[TpuServeError]) -> SamplingParams:
+def _sampling_params(values: Mapping[str, Any], source: str, error_type: type[TpuServeError]) -> SamplingParams:
+    """Builds `SamplingParams`. An invalid value raises `error_type`, with `source` in the message."""
     given = {name: value for name, value in values.items() if value is not None}  # a null override unsets a default
-    unbounded = {"max_tokens": None} if given.get("min_tokens") else {}  # the usual 16 could be below the minimum
+    # The default max_tokens of 16 could be below min_tokens, so it is lifted.
+    unbounded = {"max_tokens": None} if given.get("min_tokens") else {}
     try:
         return SamplingParams(**unbounded | given)
     except RequestError as error:
-        raise kind(f"{source}: {error}") from None
+        raise error_type(f"{source}: {error}") from None
 
 
 def _token_ids(values: Mapping[str, Any], name: str, source: str, vocab_size: int) -> list[int]:
     """Reads one id or a list of them. Some tools write whole numbers as floats."""
-    tokens = _listed(values.get(name))
+    tokens = _as_list(values.get(name))
     for token in tokens:
         if type(token) not in (int, float) or not 0 <= token < vocab_size or token != int(token):
             raise CheckpointError(f"{source}: {name} has {token!r}, but token ids are 0 to {vocab_size - 1}")
     return list(map(int, tokens))
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]

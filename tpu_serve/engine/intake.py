@@ -1,4 +1,4 @@
-"""Turns a caller's prompt and parameters into a request, or refuses them before they reach the engine."""
+"""Validates and tokenizes a prompt and its sampling parameters, and builds the `Request` that the engine runs."""
 
 import itertools
 import random
@@ -24,7 +24,10 @@ Prompt = str | Mapping[str, Any]
 
 
 class Intake:
-    """Any thread may use it, while the engine steps."""
+    """The engine's input processor. It owns the tokenizer, the image reader and the grammar compiler.
+
+    Any thread may use it, even while the engine is running a step.
+    """
 
     def __init__(self, folder: Folder, config: EngineConfig, plan: "Plan") -> None:
         vocab_size, max_model_len = plan.family.vocab_size, plan.cache_size.max_model_len
@@ -38,10 +41,11 @@ class Intake:
         settings = plan.family.settings(folder.read_json("config.json"))
         generation = GenerationConfig(folder.read_json(FILE, required=False), settings, config, vocab_size, tokenizer)
         self.defaults, self.end_tokens = generation.defaults, generation.end_tokens
-        self.max_tokens_cap = generation.max_tokens_cap  # only a server applies it
+        self.max_tokens_cap = generation.max_tokens_cap  # the server applies this cap; `LLM` does not
         self.grammars = Grammars(tokenizer, vocab_size, self.end_tokens) if tokenizer else None
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
+        """Returns the tokenizer. If none was loaded, raises an error saying that `purpose` needs one."""
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs the tokenizer, but skip_tokenizer_init is set")
         return self.tokenizer
@@ -54,25 +58,29 @@ class Intake:
         tags: Collection[str] = (),
         may_think: bool | None = None,
     ) -> Request:
-        """`tags` stay in the text even if they are special tokens, for a parser to find.
+        """Builds a request, or raises `RequestError` if the prompt or the parameters are invalid.
 
-        Unless `may_think` says, a thought may come first if the prompt opens one or is a rendered chat.
+        `tags` are kept in the output text even if they are special tokens, so that a parser can find them.
+
+        `may_think` says whether the output may begin with reasoning. If it is None, that is allowed when the prompt
+        ends inside an open reasoning tag or looks like a rendered chat.
         """
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"sampling parameters must be a SamplingParams, not a {type(params).__name__}")
-        params = SamplingParams(**dict(params or self.defaults))  # a copy, which the caller's later edits cannot reach
-        text, tokens, salt = self._read(prompt)
+        # The request gets a copy, so that later edits by the caller do not affect it.
+        params = SamplingParams(**dict(params or self.defaults))
+        text, tokens, salt = self._parse_prompt(prompt)
         tokens, images = self.images.expand(tokens, None if isinstance(prompt, str) else prompt.get("multi_modal_data"))
-        room = self.max_model_len - len(tokens)
+        max_output_len = self.max_model_len - len(tokens)
         if not tokens:
             raise RequestError("the prompt is empty")
-        if room < 1:
+        if max_output_len < 1:
             raise RequestError(
                 f"the prompt is too long: it has {len(tokens)} tokens, and max_model_len ({self.max_model_len}) "
                 "must hold them and at least one more"
             )
-        if params.min_tokens > room:
-            raise RequestError(f"min_tokens is {params.min_tokens}, but max_model_len leaves room for {room}")
+        if params.min_tokens > max_output_len:
+            raise RequestError(f"min_tokens is {params.min_tokens}, but max_model_len leaves room for {max_output_len}")
         if params.stop:
             self.require_tokenizer("a stop string")
         if params.structured_outputs:
@@ -80,31 +88,32 @@ class Intake:
         self.check_tokens("stop_token_ids", params.stop_token_ids)
         self.check_tokens("logit_bias", params.logit_bias or ())
 
-        thought, matcher, hidden = ReasoningState.NONE, None, frozenset[int]()
+        reasoning, matcher, hidden_tokens = ReasoningState.NONE, None, frozenset[int]()
         if self.tokenizer and self._reasoning_parser and may_think is not False:
-            thought = reasoning_state_after(tokens, self.tokenizer, self._reasoning_parser, is_chat=bool(may_think))
+            reasoning = reasoning_state_after(tokens, self.tokenizer, self._reasoning_parser, is_chat=bool(may_think))
             tags = [*tags, *REASONING_TAGS]
         if self.grammars and params.structured_outputs:
-            matcher = self.grammars.matcher(params.structured_outputs, thought)
+            matcher = self.grammars.matcher(params.structured_outputs, reasoning)
         if self.tokenizer and params.skip_special_tokens:
-            hidden = self.tokenizer.special_tokens - set(map(self.tokenizer.added_tokens.get, tags))
+            hidden_tokens = self.tokenizer.special_tokens - set(map(self.tokenizer.added_tokens.get, tags))
         return Request(
             id=str(next(self._ids)),
             text=text,
             prompt=list(map(int, tokens)),
             params=params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            max_tokens=min(params.max_tokens or room, room),
+            max_tokens=min(params.max_tokens or max_output_len, max_output_len),
             end_tokens=self.end_tokens,
-            hidden_tokens=hidden,
+            hidden_tokens=hidden_tokens,
             tokenizer=self.tokenizer,
             matcher=matcher,
-            reasoning=thought,
+            reasoning=reasoning,
             cache_salt=salt,
             images=images,
         )
 
-    def _read(self, prompt: Prompt) -> tuple[str | None, list[int], bytes]:
+    def _parse_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], bytes]:
+        """Returns a prompt's text (if it has one), its token ids and its cache salt."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields:
             raise RequestError("a prompt must be a string, or a dict with 'prompt' or 'prompt_token_ids'")
@@ -120,11 +129,12 @@ class Intake:
         if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
             raise RequestError("prompt_token_ids must be a list of integers")
         tokens = list(tokens)
-        self.check_tokens("the prompt", tokens[: self.max_model_len])  # a longer one is refused for its length
+        # The rest of a longer prompt need not be checked, since it will be refused for its length.
+        self.check_tokens("the prompt", tokens[: self.max_model_len])
         return text, tokens, salt.encode(errors="surrogatepass")
 
     def check_tokens(self, where: str, tokens: Iterable[Any]) -> None:
-        """JAX would clamp an id that is out of range, and give wrong text without a word."""
+        """Refuses ids outside the vocabulary, which JAX would silently clamp. `where` names the list in the error."""
         for token in tokens:
             if not isinstance(token, Integral) or isinstance(token, bool):
                 raise RequestError(f"token ids must be integers, but {where} has a {type(token).__name__}")

@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""`LLM`, the Python API for offline inference."""
 
 import os
 import threading
@@ -25,11 +25,11 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model on this process's devices, from a hub name or a folder. `settings` are those of docs/python.md.
+    """Runs a model on this process's devices. `model` is a hub name or a folder; docs/python.md lists `settings`.
 
-    The engine runs in the calling thread, with no event loop of its own. Calls from several threads, and streams that
-    are open at once, share its steps. With several hosts, only host 0 gets an `LLM`: the others follow it until it
-    closes, and then exit.
+    The engine runs in the calling thread and has no event loop of its own. Calls from several threads, and streams that
+    are open at the same time, are batched into the same steps. With several hosts, the constructor returns only on host
+    0. The other hosts run its steps until it closes, and then exit.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -44,7 +44,7 @@ class LLM:
 
     @property
     def plan(self) -> PlanReport:
-        """The layout, the memory and the kernels, as `tpu-serve plan` reports them. A notebook shows it as tables."""
+        """The layout, memory use and kernels, as `tpu-serve plan` reports them. A notebook shows it as tables."""
         return describe(self._engine.plan)
 
     def generate(
@@ -66,9 +66,9 @@ class LLM:
         use_tqdm: bool = True,
         **template_options: Any,
     ) -> list[RequestOutput]:
-        """Answers one conversation or a list of them. `template_options` are those of `render_chat`."""
-        several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        conversations: Any = messages if several else [messages]
+        """Generates a reply to one conversation, or to each of a list. `template_options` go to `render_chat`."""
+        is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if is_batch else [messages]
         prompts = [self.render_chat(conversation, **template_options) for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
@@ -82,9 +82,10 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """A conversation as a prompt for `generate` or `stream`.
+        """Applies the chat template to a conversation, and returns a prompt for `generate` or `stream`.
 
-        Pass on the whole result. Only its token ids keep the special tokens in user and tool messages as text.
+        Pass on the whole result, not only its text. A special token that a user or tool message spells out stays plain
+        text in `prompt_token_ids`, but would become the real token if the text were tokenized again.
         """
         intake = self._engine.intake
         tokenizer, data = intake.require_tokenizer("chat"), intake.images.data_of(messages)
@@ -102,7 +103,7 @@ class LLM:
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
-        """Yields what is new after each step: text, tokens and log-probabilities. Closing it cancels the request."""
+        """Yields the text, tokens and log-probabilities that each step adds. Closing it aborts the request."""
         generation = Generation(self._engine.intake.request(prompt, sampling_params))
 
         def deltas() -> Generator[RequestOutput, None, None]:
@@ -116,15 +117,15 @@ class LLM:
         return deltas()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The model's own, from generation_config.json. They apply where a call gives no parameters."""
+        """Returns the defaults from generation_config.json, which apply when a call passes no sampling parameters."""
         return self._engine.intake.defaults.model_copy(deep=True)
 
     def get_tokenizer(self) -> Any:
-        """The model's tokenizer, as transformers loads it."""
+        """Returns the model's tokenizer, as transformers loads it."""
         return self._engine.intake.require_tokenizer("get_tokenizer").pretrained
 
     def close(self) -> None:
-        """Frees the weights and the KV cache at once."""
+        """Frees the weights and the KV cache immediately, without waiting for garbage collection."""
         with self._lock:
             if self._open_engine:
                 self._open_engine.runner.close()
@@ -143,22 +144,25 @@ class LLM:
         return self._open_engine
 
     def _generations(self, prompts: Prompt | Iterable[Prompt], params: Params) -> list[Generation]:
+        """Validates all the prompts, and returns a `Generation` for each. Nothing is added to the engine yet."""
         intake = self._engine.intake
-        single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
-        listed: list[Any] = [prompts] if single else list(prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(listed)
-        if len(each) != len(listed):
-            raise RequestError(f"there are {len(listed)} prompts, but {len(each)} sets of sampling parameters")
+        is_single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+        prompt_list: list[Any] = [prompts] if is_single else list(prompts)
+        params_list = params if isinstance(params, Sequence) else [params] * len(prompt_list)
+        if len(params_list) != len(prompt_list):
+            raise RequestError(
+                f"there are {len(prompt_list)} prompts, but {len(params_list)} sets of sampling parameters"
+            )
         generations = []
-        for index, (prompt, own_params) in enumerate(zip(listed, each, strict=True)):
+        for index, (prompt, prompt_params) in enumerate(zip(prompt_list, params_list, strict=True)):
             try:
-                generations.append(Generation(intake.request(prompt, own_params)))
+                generations.append(Generation(intake.request(prompt, prompt_params)))
             except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
+                raise RequestError(f"prompt {index}: {error}" if len(prompt_list) > 1 else str(error)) from None
         return generations
 
     def _run(self, generations: list[Generation]) -> Generator[None, None, None]:
-        """Steps until the generations are finished, pausing after each step and once more at the end."""
+        """Steps the engine until the generations finish. It yields after each step, and once more at the end."""
         try:
             with self._lock:
                 self._engine.add(*generations)
@@ -171,22 +175,24 @@ class LLM:
                     yield
             yield
         finally:
-            # The garbage collector may close a stream in the middle of a step, so the next step does the aborting.
+            # The garbage collector may close a stream in the middle of a step, while the lock is held. So unfinished
+            # generations are only recorded here, and the next step aborts them.
             self._abandoned += [generation for generation in generations if not generation.finished]
 
 
 def _with_progress(steps: Iterable[None], generations: list[Generation]) -> Iterator[None]:
+    """Passes the steps through, while showing a progress bar of finished prompts and generated tokens."""
     with tqdm(desc="Generating", total=len(generations), unit="prompt", miniters=0) as bar:
 
-        def recount() -> None:
+        def update_bar() -> None:
             tokens = sum(completion.generated for generation in generations for completion in generation.completions)
             bar.set_postfix_str(f"{tokens} tokens", refresh=False)
             bar.update(sum(generation.finished for generation in generations) - bar.n)
 
-        counted = time.monotonic()
+        last_update = time.monotonic()
         for _ in steps:
-            if time.monotonic() - counted > 0.2:  # counting takes as long as there are requests
-                recount()
-                counted = time.monotonic()
+            if time.monotonic() - last_update > 0.2:  # not at every step, since an update visits every request
+                update_bar()
+                last_update = time.monotonic()
             yield
-        recount()
+        update_bar()

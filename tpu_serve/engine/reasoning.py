@@ -1,4 +1,4 @@
-"""Where a reasoning model stands when its output begins. The template may have opened its thought, or closed it."""
+"""Determines whether a model's output starts inside reasoning, which the chat template may have opened or closed."""
 
 import enum
 import itertools
@@ -10,20 +10,26 @@ REASONING_TAGS = OPEN, CLOSE = "<think>", "</think>"
 
 
 class ReasoningState(enum.Enum):
-    NONE = enum.auto()  # the output is all answer
-    OPTIONAL = enum.auto()  # it is a thought only if it begins with the opening tag
-    OPEN = enum.auto()  # it is a thought until the closing tag
+    """Whether the output begins with reasoning."""
+
+    NONE = enum.auto()  # the output has no reasoning
+    OPTIONAL = enum.auto()  # the output has reasoning only if it begins with the opening tag
+    OPEN = enum.auto()  # the output is reasoning until the closing tag
 
 
 def reasoning_state_after(prompt: Sequence[int], tokenizer: Tokenizer, parser: str, is_chat: bool) -> ReasoningState:
-    """Only the last turn counts: earlier ones may hold old thoughts, or a user's mention of the tags."""
-    markers = {token for text, token in tokenizer.added_tokens.items() if text not in REASONING_TAGS}
-    last_turn = list(itertools.takewhile(lambda token: token not in markers, reversed(prompt)))[::-1]
+    """Returns the state in which the output of this prompt begins.
+
+    Only the prompt's last turn counts, because earlier turns may hold old reasoning or a user's mention of the tags. A
+    prompt that is not a chat has reasoning only if it opens the tag itself.
+    """
+    turn_markers = {token for text, token in tokenizer.added_tokens.items() if text not in REASONING_TAGS}
+    last_turn = list(itertools.takewhile(lambda token: token not in turn_markers, reversed(prompt)))[::-1]
     text = tokenizer.decode(last_turn)
     opened, closed = text.rfind(OPEN), text.rfind(CLOSE)
-    is_chat = is_chat or len(last_turn) < len(prompt) - 1  # a marker that is not the first token ends a turn
+    # A turn marker anywhere but at the very start shows that the prompt is a rendered chat.
+    is_chat = is_chat or len(last_turn) < len(prompt) - 1
     if closed > opened or not (is_chat or opened >= 0):
         return ReasoningState.NONE
-    return (
-        ReasoningState.OPEN if opened >= 0 or parser == "deepseek_r1" else ReasoningState.OPTIONAL
-    )  # R1 may omit the opening tag
+    # DeepSeek-R1 always reasons, and may omit the opening tag.
+    return ReasoningState.OPEN if opened >= 0 or parser == "deepseek_r1" else ReasoningState.OPTIONAL

@@ -1,4 +1,4 @@
-"""Text to tokens, through the model's own tokenizer and chat template. No code of the model's is run."""
+"""Loads the model's tokenizer and chat template. No Python code from the model's folder is run."""
 
 import codecs
 import inspect
@@ -18,10 +18,17 @@ from tpu_serve.engine.text.encoding import TextEncoder
 from tpu_serve.engine.text.messages import Conversation, for_template
 from tpu_serve.errors import CheckpointError, ConfigError, RequestError
 
-COUNTED_EXCESS = 4096  # tokens; a prompt that is a little too long is counted to its end, to say by how much
+# A prompt is tokenized at least this many tokens past its limit, so that the error for one that is slightly too long
+# can give its length.
+COUNTED_EXCESS = 4096
 
 
 class Tokenizer:
+    """Renders chats, and converts between text and token ids.
+
+    `pretrained` is the transformers tokenizer, and `core` is the `tokenizers.Tokenizer` inside it.
+    """
+
     def __init__(self, folder: Path) -> None:
         from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch where it is installed
 
@@ -34,7 +41,7 @@ class Tokenizer:
                 self.pretrained = PreTrainedTokenizerFast.from_pretrained(clean)
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
-        if not self.pretrained.chat_template:  # a model with images may keep it with its processor
+        if not self.pretrained.chat_template:  # a vision model may keep it in its processor's file
             self.pretrained.chat_template = (
                 Folder(folder).read_json("chat_template.json", required=False).get("chat_template")
             )
@@ -45,13 +52,18 @@ class Tokenizer:
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_tokens = frozenset(index for index, token in added.items() if token.special)
         special = frozenset(token.content for token in added.values() if token.special)
-        self._control_tokens = lru_cache(8)(partial(ControlTokens, self.added_tokens, special))  # by template
+        # There is one `ControlTokens` for each chat template.
+        self._control_tokens = lru_cache(8)(partial(ControlTokens, self.added_tokens, special))
         self._encoder, self.in_context = TextEncoder(self.core), ContextDecoder(self.core)
 
     def encode(
         self, text: str | RenderedChat, at_most: int, *, add_special_tokens: bool = True, limit: str = "max_model_len"
     ) -> list[int]:
-        """Refuses a text of more than `at_most` tokens, without reading it all. `limit` names that number."""
+        """Tokenizes a prompt or a rendered chat.
+
+        A text of more than `at_most` tokens is refused without being read to its end. `limit` is the name that the
+        error gives to that number.
+        """
         stop_at = at_most + max(at_most // 4, COUNTED_EXCESS)
         if isinstance(text, str):
             check_unicode(text)
@@ -69,7 +81,7 @@ class Tokenizer:
         return self.core.decode(tokens, skip_special_tokens=False)
 
     def template(self, given: str | None, tools: Sequence[Any] | None) -> str:
-        """A model may have one template for tools, and another for none."""
+        """Returns the given chat template, or else the model's. A model may have a separate one for use with tools."""
         try:
             return self.pretrained.get_chat_template(given or None, tools or None)
         except ValueError:
@@ -85,7 +97,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> RenderedChat:
-        """Applies the template. In the result, `encode` treats only the trusted control tokens as such."""
+        """Applies the chat template. Given the result, `encode` keeps untrusted control tokens as plain text."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
@@ -93,7 +105,8 @@ class Tokenizer:
         template = self.template(chat_template, tools)
         if add_generation_prompt and continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
-        # The template's variables share one call with the library's own arguments. `documents` is both.
+        # The template's variables are passed as keyword arguments, so they must not collide with the parameters of
+        # `render_jinja_template`. `documents` is exempt, since it is both a parameter and a variable.
         reserved = inspect.signature(render_jinja_template).parameters.keys() - {"documents"} | {"messages"}
         if taken := reserved & (variables or {}).keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}")
@@ -123,7 +136,10 @@ class Tokenizer:
 
 @contextmanager
 def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """Editors on Windows add them, and transformers refuses them, even in config.json."""
+    """Yields the folder, or a temporary copy of it if a JSON or Jinja file begins with a byte order mark.
+
+    Editors on Windows add these marks, and transformers refuses them, even in config.json.
+    """
     texts = {
         file: file.read_bytes() for kind in ("json", "jinja") for file in folder.glob(f"*.{kind}") if file.is_file()
     }
@@ -141,7 +157,7 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
 
 
 def check_template(template: str) -> None:
-    """Refuses one that can render nothing at all."""
+    """Raises `ConfigError` if a chat template is empty or is not valid Jinja."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if not template.strip():
