@@ -3,41 +3,41 @@ model: ""
 
 tpu:
   type: "" # v5e, v5p, v6e or v7x
-  topology: "" # as 2x2 or 2x2x2
-  chipsPerHost: 0 # 0 derives it. Only 2x4 has a choice: one host of 8 chips, or two hosts if this is 4
+  topology: "" # such as 2x2 or 2x2x2
+  chipsPerHost: 0 # 0 derives it from the topology. Only 2x4 has a choice: 8 (one host, the default) or 4 (two hosts)
 
 parallel:
-  stages: 0 # pipeline stages. 0 is as many as the partition has, or one
-  partition: [] # the layers in each stage
-  tensor: 0 # devices in a stage. 0 uses the whole slice
+  stages: 0 # the pipeline-parallel size. 0 uses the length of the partition, or 1 if that is empty
+  partition: [] # the number of layers in each stage
+  tensor: 0 # the tensor-parallel size. 0 divides all the slice's devices among the stages
 
-# More flags of `tpu-serve serve`, as ["--max-model-len=32768"].
+# Extra flags for `tpu-serve serve`, such as ["--max-model-len=32768"].
 args: []
-# More variables, as in a pod's spec.
+# Extra environment variables, written as in a pod's spec.
 env: []
 
 image:
   repository: tpu-serve # no image is published: build deploy/Dockerfile, push it, and name it here
-  tag: "" # unset, the chart's appVersion
+  tag: "" # defaults to the chart's appVersion
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 weights:
   source: hub # hub, volume or bucket
-  claimName: "" # the volume. With the hub it keeps the download, which otherwise goes to the node's disk
+  claimName: "" # a PersistentVolumeClaim. With source hub, downloads go there instead of to the node's disk
   bucket: ""
-  # Of gcsfuse. They fetch whole files in parallel into a cache in memory, from which the loader reads.
+  # Mount options for gcsfuse. These download whole files in parallel into an in-memory cache, which the loader reads.
   mountOptions: "implicit-dirs,\
     file-cache:enable-parallel-downloads:true,\
     file-cache:parallel-downloads-per-file:100,\
     file-cache:max-parallel-downloads:-1,\
     file-cache:download-chunk-size-mb:10,\
     file-cache:cache-file-for-range-read:true"
-  fileCacheGiB: null # the size of that cache. Unset, a little under half of the host's memory. 0 turns it off
+  fileCacheGiB: null # the size of that cache. The default is a little under half of the host's memory. 0 turns it off
 
-# Compiled programs, shared by all pods. With neither, each new pod compiles for itself.
+# A compilation cache that all pods share, on a volume or in a bucket. With neither, every new pod compiles again.
 compileCache:
-  claimName: "" # ReadWriteMany
+  claimName: "" # the claim must be ReadWriteMany
   bucket: ""
 
 hubToken: # for gated or private models
@@ -46,11 +46,11 @@ hubToken: # for gated or private models
 
 apiKey:
   enabled: true
-  secretName: "" # unset, the chart makes a secret with a random key, and keeps it across upgrades
+  secretName: "" # if empty, the chart creates a secret with a random key, and keeps it across upgrades
   key: api-key
 
-groupSecret: # with which the hosts of a replica prove themselves to each other. A replica of one host needs none
-  secretName: "" # unset, the chart makes a secret with a random value, and keeps it across upgrades
+groupSecret: # authenticates the hosts of a replica to each other. A single-host replica needs none
+  secretName: "" # if empty, the chart creates a secret with a random value, and keeps it across upgrades
   key: group-secret
 
 ports:
@@ -61,21 +61,21 @@ service:
   type: ClusterIP
   annotations: {}
 
-replicas: 1 # of the whole slice. The autoscaler overrides it
+replicas: 1 # each replica is a whole slice. The autoscaler overrides this
 rollout: # surging needs a spare slice; without it, a single replica is down during an upgrade
   maxSurge: 0
   maxUnavailable: 1
 
-startupSeconds: 3600 # to download, load and compile
-preStopSeconds: 10 # for load balancers to forget a pod, while it still takes calls
-drainSeconds: 90 # for open calls to finish after that
+startupSeconds: 3600 # the time allowed for downloading, loading and compiling
+preStopSeconds: 10 # how long a terminating pod still accepts requests, while load balancers remove it
+drainSeconds: 90 # how long running requests then have to finish
 
 disruptionBudget:
   enabled: true
 
 networkPolicy:
   enabled: true
-  clients: # who may reach the HTTP and gRPC ports: the release's namespace. An empty list admits nobody
+  clients: # who may reach the HTTP and gRPC ports; by default, the release's namespace. An empty list admits nobody
     - podSelector: {}
 
 monitoring: # Managed Service for Prometheus
@@ -86,13 +86,13 @@ autoscaling: # needs monitoring, and the Custom Metrics Stackdriver Adapter
   enabled: false
   minReplicas: 1
   maxReplicas: 4
-  waitingPerReplica: 8 # the queue's length to aim for
-  scaleDownSeconds: 900 # a replica is slow to bring back
+  waitingPerReplica: 8 # the target number of waiting requests per replica
+  scaleDownSeconds: 900 # this is long because a replica is slow to start again
 
-inferencePool: # for an inference gateway, whose endpoint picker is installed apart
+inferencePool: # for an inference gateway, whose endpoint picker is installed separately
   enabled: false
   protocol: http # or grpc, for which the chart also makes the endpoint picker's configuration
-  gateway: gke # gets a HealthCheckPolicy and a GCPBackendPolicy. For Istio or another gateway, use other
+  gateway: gke # gke adds a HealthCheckPolicy and a GCPBackendPolicy. For Istio or another gateway, use other
   timeoutSeconds: 3600 # a GKE gateway ends a call that lasts longer, even while it streams
   endpointPicker:
     name: ""
@@ -102,11 +102,11 @@ dashboard: # a ConfigMap for Grafana's sidecar
   enabled: false
 
 serviceAccount:
-  name: "" # unset, the chart makes one with the release's name
+  name: "" # if empty, the chart creates one with the release's name
   annotations: {}
 
-resources: {} # beside the TPUs
-nodeSelector: {} # beside the TPUs'
+resources: {} # in addition to the TPU chips, which the chart requests
+nodeSelector: {} # in addition to the TPU node labels, which the chart sets
 tolerations: []
 podAnnotations: {}
 

@@ -1,5 +1,9 @@
-# For each chip: GKE's label, the devices that JAX sees in it, and each topology's possible chips a host, default first.
-# fileCacheGiB, for each chip, is a little under half of its host's memory.
+# One entry for each TPU generation:
+#   accelerator   GKE's node label
+#   fileCacheGiB  the default gcsfuse cache per chip, which adds up to a little under half of a host's memory
+#   devices       the number of JAX devices per chip
+#   minVersion    the oldest GKE version that supports the chip
+#   topologies    the possible numbers of chips per host for each topology, with the default first
 v5e:
   accelerator: tpu-v5-lite-podslice
   fileCacheGiB: 20

@@ -1,4 +1,4 @@
-{{/* A LeaderWorkerSet's pods have labels of this name with indexes and a hash, within 63 characters. */}}
+{{/* The release's name, kept short since a LeaderWorkerSet adds indexes and a hash to it in 63-character labels. */}}
 {{- define "tpu-serve.name" -}}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) -}}
 {{- fail "the release's name becomes a Service's and its pods', so it must begin with a letter and have no dot and at most 40 characters" -}}
@@ -6,7 +6,7 @@
 {{- .Release.Name -}}
 {{- end }}
 
-{{/* Its controller makes a headless Service of the same name, so that cannot be our Service's. */}}
+{{/* The LeaderWorkerSet's name. It cannot be the Service's, as its controller creates a Service of this name. */}}
 {{- define "tpu-serve.groupName" -}}
 {{- include "tpu-serve.name" . }}-g
 {{- end }}
@@ -16,7 +16,7 @@ app.kubernetes.io/name: tpu-serve
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Those that take calls: a group's workers do not. */}}
+{{/* The labels of the pods that serve requests, which excludes a group's workers. */}}
 {{- define "tpu-serve.servers" -}}
 {{ include "tpu-serve.allPods" . }}
 app.kubernetes.io/component: server

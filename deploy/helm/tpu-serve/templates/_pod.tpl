@@ -1,4 +1,4 @@
-{{/* A pod's template, from a dict of the root and a role. A server and its workers run the same command. */}}
+{{/* Renders a pod template, given a dict with "root" and "role". A server and its workers run the same command. */}}
 {{- define "tpu-serve.pod" -}}
 {{- $isServer := eq .role "server" -}}
 {{- $role := .role -}}
@@ -105,7 +105,7 @@ spec:
   (print "--served-model-name=" .model) -}}
 {{- with .parallel.partition }}{{ $args = append $args (print "--pipeline-partition=" (join "," .)) }}{{ end -}}
 {{- $literal := list -}}
-{{- range concat $args .args }}{{ $literal = append $literal (replace "$" "$$" .) }}{{/* or $(NAME) would be expanded */}}{{ end -}}
+{{- range concat $args .args }}{{ $literal = append $literal (replace "$" "$$" .) }}{{/* escaped, or the kubelet would expand $(NAME) */}}{{ end -}}
 {{- toYaml $literal -}}
 {{- end -}}
 {{- end }}

@@ -1,4 +1,4 @@
-{{/* What follows from the values under tpu and parallel, as YAML. */}}
+{{/* Validates the values under tpu and parallel, and returns the slice's hosts, chips and parallel sizes as YAML. */}}
 {{- define "tpu-serve.slice" -}}
 {{- $tpu := .Values.tpu -}}
 {{- $chip := get (.Files.Get "files/chips.yaml" | fromYaml) (required "tpu.type is needed: v5e, v5p, v6e or v7x" $tpu.type) -}}

@@ -6,7 +6,7 @@ metadata:
   annotations: {{- toYaml .Values.serviceAccount.annotations | nindent 4 }}
 automountServiceAccountToken: false
 {{- end }}
-{{- /* The secrets are separate, so that the right to read the API key is no right to join a group. */}}
+{{- /* The secrets are separate, so that reading the API key does not let anyone join a group. */}}
 {{- $secrets := dict }}
 {{- if and .Values.apiKey.enabled (not .Values.apiKey.secretName) }}
 {{- $_ := set $secrets (include "tpu-serve.name" .) .Values.apiKey.key }}

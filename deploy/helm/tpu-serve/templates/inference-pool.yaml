@@ -59,7 +59,7 @@ spec:
       type: HTTP
       httpHealthCheck: {portSpecification: USE_FIXED_PORT, port: {{ $.Values.ports.http }}, requestPath: /health}
 ---
-# Without this, it would cut every call off after 30 seconds, and a draining pod's calls at once.
+# Without this, the load balancer would end every request after 30 seconds, and a draining pod's immediately.
 apiVersion: networking.gke.io/v1
 kind: GCPBackendPolicy
 metadata: {{- include "tpu-serve.metadata" $ | nindent 2 }}

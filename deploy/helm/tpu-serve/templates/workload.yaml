@@ -26,7 +26,7 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
-  startupPolicy: LeaderCreated # the leader is not ready until its workers are there
+  startupPolicy: LeaderCreated # the leader is not ready until its workers have joined
   rolloutStrategy:
     type: RollingUpdate
     rollingUpdateConfiguration: {{- toYaml .Values.rollout | nindent 6 }}
