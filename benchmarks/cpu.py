@@ -1,8 +1,8 @@
-"""Speed on the CPU beside llama.cpp and transformers, in one run: `python benchmarks/cpu.py`.
+"""Compares CPU speed with llama.cpp and transformers in one run: `python benchmarks/cpu.py`.
 
-Each contender has a process of its own, the same prompts of English prose, and every core that this process may use.
-Those with weights of one width take turns, and each one's best round counts. Ratios are to llama.cpp at that width.
-The first run builds llama.cpp and converts the model, which takes some minutes.
+Each engine runs in its own process, with the same prompts of English prose and every core that this process may use.
+Engines whose weights have the same bit width take turns, and each one's best round counts. Ratios are relative to
+llama.cpp at that width. The first run builds llama.cpp and converts the model, which takes several minutes.
 """
 
 import argparse
@@ -24,15 +24,17 @@ from cpu_setup import LLAMA_CPP_PYTHON, LlamaCpp, w4a16
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-WIDTHS = (  # the peer comes first
+GROUPS_BY_BIT_WIDTH = (  # the first of each group is its baseline
     ("llama.cpp:Q8_0", "tpu-serve:int8", "tpu-serve:fp8"),
     ("llama.cpp:BF16", "tpu-serve:bf16", "transformers:bf16"),
     ("llama.cpp:Q4_0", "tpu-serve:int4"),
 )
-CONTENDERS = [name for width in WIDTHS for name in width]
+CONTENDERS = [name for group in GROUPS_BY_BIT_WIDTH for name in group]
 
 
 class Workload(NamedTuple):
+    """`streams` prompts of `prompt` tokens each. With one step, prefill is timed; with more `steps`, decode is."""
+
     streams: int
     prompt: int
     steps: int
@@ -51,6 +53,7 @@ WORKLOADS = {
 
 
 def start(name: str, model: Path, arguments: argparse.Namespace) -> subprocess.Popen[str]:
+    """Starts the worker process of a contender, such as "tpu-serve:int8", converting the model first if necessary."""
     engine, weights = name.split(":")
     python, environment, stem = sys.executable, None, Path(arguments.model).name
     if engine == "llama.cpp":
@@ -62,27 +65,28 @@ def start(name: str, model: Path, arguments: argparse.Namespace) -> subprocess.P
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def answer(name: str, worker: subprocess.Popen[str]) -> str:
+def read_reply(name: str, worker: subprocess.Popen[str]) -> str:
     return worker.stdout.readline() or sys.exit(f"{name} ended with status {worker.wait()}.")
 
 
-def race(names: list[str], model: Path, arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
+def measure_group(names: list[str], model: Path, arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """Runs the contenders in turns on each workload, and returns their results by contender and workload."""
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
     prose = tokenizer.encode(" ".join((topics["execmodel"] + topics["types"]).split())).ids
     results: dict[str, dict[str, Any]] = {name: {} for name in names}
     with ExitStack() as stack:
         workers = {name: stack.enter_context(start(name, model, arguments)) for name in names}
         for name, worker in workers.items():
-            answer(name, worker)
+            read_reply(name, worker)
         for title in arguments.workloads:
-            load = WORKLOADS[title]
+            workload = WORKLOADS[title]
             for turn, (name, worker) in product(range(arguments.rounds), workers.items()):
-                text = prose[1 + turn :] if load.steps == 1 else prose  # so that no prefill is cached
-                prompts = [text[200 * stream :][: load.prompt] for stream in range(load.streams)]
-                print(json.dumps([prompts, load.steps]), file=worker.stdin, flush=True)
-                seconds, tokens = json.loads(answer(name, worker))
+                text = prose[1 + turn :] if workload.steps == 1 else prose  # so that no prefill is cached
+                prompts = [text[200 * stream :][: workload.prompt] for stream in range(workload.streams)]
+                print(json.dumps([prompts, workload.steps]), file=worker.stdin, flush=True)
+                seconds, tokens = json.loads(read_reply(name, worker))
                 result = results[name].setdefault(title, {"rounds": [], "text": tokenizer.decode(tokens)})
-                result["rounds"].append(load.tokens / seconds)
+                result["rounds"].append(workload.tokens / seconds)
                 result["tokens_per_second"] = max(result["rounds"])
     return results
 
@@ -98,14 +102,15 @@ def processor() -> str:
 
 def show(results: dict[str, dict[str, Any]], workloads: list[str]) -> None:
     print(f"{'tokens/s (x llama.cpp)':24}" + "".join(f"{title:>18}" for title in workloads))
-    for name, own in results.items():
-        ratios = [f" ({cell['ratio']:.2f})" if "ratio" in cell else "" for cell in own.values()]
+    for name, by_workload in results.items():
+        ratios = [f" ({cell['ratio']:.2f})" if "ratio" in cell else "" for cell in by_workload.values()]
         cells = (
-            f"{cell['tokens_per_second']:11.1f}{ratio:7}" for cell, ratio in zip(own.values(), ratios, strict=True)
+            f"{cell['tokens_per_second']:11.1f}{ratio:7}"
+            for cell, ratio in zip(by_workload.values(), ratios, strict=True)
         )
         print(f"{name:24}" + "".join(cells))
-    for name, own in results.items():
-        print(f"{name:24}{own[workloads[0]]['text'][:90]!r}")
+    for name, by_workload in results.items():
+        print(f"{name:24}{by_workload[workloads[0]]['text'][:90]!r}")
 
 
 def main() -> None:
@@ -115,8 +120,8 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     cache = platformdirs.user_cache_path("tpu-serve-benchmarks")
-    parser.add_argument("--folder", type=Path, default=cache, help="for llama.cpp and the converted models")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
+    parser.add_argument("--folder", type=Path, default=cache, help="where to keep llama.cpp and converted models")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
     arguments = parser.parse_args()
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     model = Path(arguments.model)
@@ -124,12 +129,12 @@ def main() -> None:
         model = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
 
     results: dict[str, dict[str, Any]] = {}
-    for width in WIDTHS:
-        own = race([name for name in width if name in arguments.contenders], model, arguments)
-        for title, peer in own.get(width[0], {}).items():
-            for cells in own.values():
-                cells[title]["ratio"] = cells[title]["tokens_per_second"] / peer["tokens_per_second"]
-        results |= own
+    for group in GROUPS_BY_BIT_WIDTH:
+        group_results = measure_group([name for name in group if name in arguments.contenders], model, arguments)
+        for title, baseline in group_results.get(group[0], {}).items():
+            for cells in group_results.values():
+                cells[title]["ratio"] = cells[title]["tokens_per_second"] / baseline["tokens_per_second"]
+        results |= group_results
     show(results, arguments.workloads)
     if arguments.json:
         versions = {name: version(name) for name in ("jax", "torch", "transformers")}

@@ -1,4 +1,4 @@
-"""What the contenders of cpu.py need, each made once in a folder: llama.cpp, its GGUF files, and a W4A16 checkpoint."""
+"""Builds what cpu.py needs, once, in a cache folder: llama.cpp, its GGUF files, and a W4A16 checkpoint."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def run(*command: object, **options: object) -> None:
 
 
 class LlamaCpp:
-    """Built for this processor from llama-cpp-python's source release, which also has the bindings and a converter."""
+    """Builds llama.cpp for this CPU from llama-cpp-python's source release, which includes bindings and a converter."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.python, build = folder, folder / "venv/bin/python", folder / "build"
@@ -45,6 +45,7 @@ class LlamaCpp:
         run("cmake", "--build", build, "--target", "llama", "--parallel", os.cpu_count())
 
     def gguf(self, model: Path, name: str, kind: str) -> Path:
+        """Returns the model's GGUF file of this quantization type, converting it on first use."""
         path, partial = self.folder / f"{name}-{kind}.gguf", self.folder / f"partial-{kind}.gguf"
         if not path.exists():
             if kind == "BF16":
@@ -57,7 +58,7 @@ class LlamaCpp:
 
 
 def w4a16(model: Path, folder: Path, group: int = 128) -> Path:
-    """The projections rounded to the nearest of 4-bit values, in the compressed-tensors format."""
+    """Writes the model to `folder` in the compressed-tensors W4A16 format, rounding its projections to nearest."""
     if (folder / "config.json").exists():
         return folder
     import torch

@@ -1,8 +1,8 @@
-"""One contender of cpu.py, in a process of its own: `cpu_worker.py ENGINE WEIGHTS MODEL THREADS`.
+"""Runs one engine for cpu.py, in its own process: `cpu_worker.py ENGINE WEIGHTS MODEL THREADS`.
 
-It reads a JSON line of prompts and a count of steps, and answers with the seconds taken and the first prompt's greedy
-tokens. If there is one step, the prompts' prefill is timed. Otherwise all but their last tokens are in the KV cache
-beforehand, so that each step is a decode.
+Each line of input is JSON with prompts and a number of steps. The reply has the seconds taken and the first prompt's
+greedy tokens. With one step, the prompts' prefill is timed. With more, all but their last tokens are put in the KV
+cache beforehand, so that every timed step is a decode.
 """
 
 import copy
@@ -26,7 +26,7 @@ def timed(generate: Callable[[], list[int]]) -> Timing:
 
 
 def tpu_serve(weights: str, model: str, threads: int) -> Callable[[Prompts, int], Timing]:
-    """Timed from request to text. The prefix cache holds the context, which therefore must end with a page."""
+    """Times tpu-serve from request to text. The context must end on a block boundary to be in the prefix cache."""
     from tpu_serve import LLM, SamplingParams
 
     llm = LLM(model, quantization=weights if weights in ("int8", "fp8") else None, use_tqdm_on_load=False)
@@ -48,7 +48,10 @@ def tpu_serve(weights: str, model: str, threads: int) -> Callable[[Prompts, int]
 
 
 def llama_cpp(weights: str, model: str, threads: int) -> Callable[[Prompts, int], Timing]:
-    """Through the C interface, all sequences in one `llama_decode`. The first round picks each workload's settings."""
+    """Times llama.cpp through its C API, with all sequences in one `llama_decode`.
+
+    The first round of each workload tries several context settings, and later rounds use the fastest.
+    """
     import llama_cpp as llama
 
     quiet = llama.llama_log_callback(lambda *_: None)
@@ -59,7 +62,7 @@ def llama_cpp(weights: str, model: str, threads: int) -> Callable[[Prompts, int]
     batch, fastest = llama.llama_batch_init(8192, 0, 1), {}
 
     def decode(context: Any, pieces: Any, start: int) -> list[int]:
-        """Appends a piece to each sequence, and yields the token that follows each."""
+        """Appends a piece of tokens to each sequence, and returns each sequence's greedy next token."""
         batch.n_tokens = 0
         for sequence, piece in enumerate(pieces):
             for offset, token in enumerate(piece):
@@ -71,17 +74,17 @@ def llama_cpp(weights: str, model: str, threads: int) -> Callable[[Prompts, int]
         return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(pieces), vocabulary)).argmax(1).tolist()
 
     def open_context(prompts: Prompts, steps: int, flash: bool, unified: bool) -> Callable[[Prompts], Timing]:
-        settings, held = llama.llama_context_default_params(), len(prompts[0]) - 1 if steps > 1 else 0
+        settings, cached = llama.llama_context_default_params(), len(prompts[0]) - 1 if steps > 1 else 0
         settings.n_ctx = settings.n_batch = len(prompts) * -(-(len(prompts[0]) + steps) // 256) * 256
         settings.n_seq_max, settings.n_threads, settings.n_threads_batch = len(prompts), threads, threads
         settings.flash_attn_type, settings.kv_unified = flash, unified
         context = llama.llama_init_from_model(loaded, settings)
-        if held:
-            decode(context, [prompt[:held] for prompt in prompts], 0)
+        if cached:
+            decode(context, [prompt[:cached] for prompt in prompts], 0)
 
         def generate(prompts: Prompts) -> list[int]:
-            llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, held, -1)
-            rows = [decode(context, [prompt[held:] for prompt in prompts], held)]
+            llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, cached, -1)
+            rows = [decode(context, [prompt[cached:] for prompt in prompts], cached)]
             for step in range(steps - 1):
                 rows.append(decode(context, [[token] for token in rows[-1]], len(prompts[0]) + step))
             return [row[0] for row in rows]
@@ -115,12 +118,12 @@ def transformers(weights: str, model: str, threads: int) -> Callable[[Prompts, i
         return network(torch.tensor(prompts)[:, :-1], logits_to_keep=1).past_key_values
 
     def generate(tokens: torch.Tensor, cache: Any, steps: int) -> list[int]:
-        drawn = []
+        generated = []
         for _ in range(steps):
             output = network(tokens, past_key_values=cache, logits_to_keep=1)
             tokens, cache = output.logits.argmax(-1), output.past_key_values
-            drawn.append(int(tokens[0]))
-        return drawn
+            generated.append(int(tokens[0]))
+        return generated
 
     def measure(prompts: Prompts, steps: int) -> Timing:
         tokens = torch.tensor(prompts)

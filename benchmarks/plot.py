@@ -1,4 +1,4 @@
-"""Draws what `cpu.py --json FILE` measured: `python benchmarks/plot.py FILE docs/cpu.svg`."""
+"""Plots the results of `cpu.py --json FILE`: `python benchmarks/plot.py FILE docs/cpu.svg`."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def main() -> None:
     names = [name.replace(":", " ") for name in results]
     colours = [COLOURS[name.partition(":")[0]] for name in results]
     for axis, workload in zip(axes[0], workloads, strict=True):
-        speeds = [own[workload]["tokens_per_second"] for own in results.values()]
+        speeds = [by_workload[workload]["tokens_per_second"] for by_workload in results.values()]
         axis.bar_label(axis.barh(names, speeds, color=colours), fmt="%.0f", padding=2)
         axis.set(title=TITLES[workload], xlabel="tokens/s", xlim=(0, 1.15 * max(speeds)))
     axes[0, 0].invert_yaxis()

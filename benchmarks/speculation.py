@@ -1,7 +1,8 @@
-"""Editing with and without prompt-lookup drafts, on the CPU, in one run: `python benchmarks/speculation.py`.
+"""Measures n-gram speculative decoding on editing tasks, on the CPU: `python benchmarks/speculation.py`.
 
-The two engines take turns on each task, greedily, and each one's best round counts. The time is the whole request's
-but for the prompt, which the prefix cache holds. The last task repeats nothing, and so shows what drafts can cost.
+An engine with drafts and one without take turns on each task, decoding greedily, and each one's best round counts. The
+time covers the whole request, but the prompt comes from the prefix cache. The last task copies nothing from its prompt,
+so it shows what drafting can cost.
 """
 
 import argparse
@@ -42,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=DRAFTS["num_speculative_tokens"], help="the most in a draft")
+    parser.add_argument("--tokens", type=int, default=DRAFTS["num_speculative_tokens"], help="the maximum draft length")
     arguments = parser.parse_args()
     engines = [
         LLM(arguments.model, quantization="int8", speculative_config=drafts, use_tqdm_on_load=False)
@@ -57,8 +58,8 @@ def main() -> None:
     print(f"{'tokens/s':16}{'plain':>8}{'drafts':>8}{'ratio':>8}{'tokens':>8}{'same output':>13}")
     for name, task in TASKS.items():
         _, *rounds = ([run(llm, task) for llm in engines] for _ in range(1 + arguments.rounds))
-        (plain, tokens), (drafting, others) = map(max, zip(*rounds, strict=True))
-        print(f"{name:16}{plain:8.1f}{drafting:8.1f}{drafting / plain:8.2f}{len(tokens):8}{tokens == others!s:>13}")
+        (plain, tokens), (drafting, draft_ids) = map(max, zip(*rounds, strict=True))
+        print(f"{name:16}{plain:8.1f}{drafting:8.1f}{drafting / plain:8.2f}{len(tokens):8}{tokens == draft_ids!s:>13}")
 
 
 if __name__ == "__main__":

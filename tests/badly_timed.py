@@ -1,8 +1,9 @@
 """Runs `tpu-serve`, and signals it from a finalizer, where Python discards exceptions.
 
-python badly_timed.py SIGNAL EVENT DETAIL WORD...
+Usage: python badly_timed.py SIGNAL EVENT DETAIL ARGUMENT...
 
-The moment is that of the first audit event EVENT whose first detail ends in DETAIL.
+The signal is raised at the first audit event named EVENT whose first argument ends in DETAIL. The remaining arguments
+go to `tpu-serve`.
 """
 
 import signal
@@ -25,7 +26,8 @@ name, awaited, detail = sys.argv[1:4]
 del sys.argv[1:4]
 pending = [Finalizer()]
 if name == "SIGINT":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits the order to ignore it
+    # A background job inherits an ignored SIGINT, so Python's usual handler is restored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(watch)
 status = main()
-sys.exit("the moment never came" if pending else status)
+sys.exit("the audit event never happened" if pending else status)

@@ -19,13 +19,16 @@ CHART = DEPLOY / "helm" / "tpu-serve"
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted((DEPLOY / "examples").glob("*.yaml"))}
 
 
-def helm(*words, values):
-    command = ["helm", *words, CHART, "--values", "-"]
+def helm(*arguments, values):
+    command = ["helm", *arguments, CHART, "--values", "-"]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
 
 
 def render(values, *flags):
-    """The manifests by kind. A Secret or a ConfigMap that is not named after the release is under its own name."""
+    """Renders the chart as the release "tide", and returns the manifests by kind.
+
+    A Secret or a ConfigMap that is not named after the release is keyed by its name instead.
+    """
 
     def key(manifest):
         name = manifest["metadata"]["name"]
@@ -40,16 +43,20 @@ def render(values, *flags):
 
 
 def secrets_of(manifests):
+    """Returns the data of each Secret, by the Secret's name."""
     return {each["metadata"]["name"]: each["data"] for each in manifests.values() if each["kind"] == "Secret"}
 
 
 @contextmanager
 def cluster_with(manifests, folder):
-    """Helm's flags for an API server on loopback that holds the Secrets among the manifests."""
+    """Runs a fake Kubernetes API server on loopback that holds the manifests' Secrets. Yields helm's flags for it."""
     versions = {each["apiVersion"] for each in manifests.values()}
     groups = [(version, *version.split("/")) for version in versions - {"v1"}]
-    groups = [dict(name=name, versions=[dict(groupVersion=both, version=version)]) for both, name, version in groups]
-    pages = {
+    groups = [
+        dict(name=name, versions=[dict(groupVersion=group_version, version=version)])
+        for group_version, name, version in groups
+    ]
+    responses = {
         "/version": dict(major="1", minor="34", gitVersion="v1.34.1"),
         "/api": dict(kind="APIVersions", versions=["v1"]),
         "/apis": dict(kind="APIGroupList", groups=groups),
@@ -57,18 +64,18 @@ def cluster_with(manifests, folder):
     for each in manifests.values():
         version, kind = each["apiVersion"], each["kind"]
         path = "/api/v1" if version == "v1" else f"/apis/{version}"
-        listed = pages.setdefault(path, dict(kind="APIResourceList", groupVersion=version, resources=[]))
+        listed = responses.setdefault(path, dict(kind="APIResourceList", groupVersion=version, resources=[]))
         listed["resources"].append(dict(name=f"{kind.lower()}s", kind=kind, namespaced=True, verbs=["get"]))
         if kind == "Secret":
-            pages[f"/api/v1/namespaces/default/secrets/{each['metadata']['name']}"] = each
+            responses[f"/api/v1/namespaces/default/secrets/{each['metadata']['name']}"] = each
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            page = pages.get(self.path.partition("?")[0])
-            self.send_response(200 if page else 404)
+            response = responses.get(self.path.partition("?")[0])
+            self.send_response(200 if response else 404)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(page or {}).encode())
+            self.wfile.write(json.dumps(response or {}).encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -88,7 +95,7 @@ def cluster_with(manifests, folder):
 
 
 def pods_of(manifests):
-    """The template of each host of one replica."""
+    """Returns the pod template of each host in one replica, starting with the leader."""
     if "Deployment" in manifests:
         return [manifests["Deployment"]["spec"]["template"]]
     group = manifests["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
@@ -96,15 +103,15 @@ def pods_of(manifests):
 
 
 def command_of(pod):
-    """As the kubelet expands it."""
+    """Returns the container's command line, as the kubelet expands it."""
     (container,) = pod["spec"]["containers"]
-    words = container["command"] + container["args"]
-    assert not any(re.search(r"\$\(", word.replace("$$", "")) for word in words)
-    return [word.replace("$$", "$") for word in words]
+    arguments = container["command"] + container["args"]
+    assert not any(re.search(r"\$\(", word.replace("$$", "")) for word in arguments)
+    return [word.replace("$$", "$") for word in arguments]
 
 
 class Pod(Server):
-    """Its mounts lie under `root`, and each of its chips is a CPU device."""
+    """Runs a pod's container as a local process. Its mounts are folders under `root`, and its chips are CPU devices."""
 
     def __init__(self, pod, secrets, root, **injected):
         (self.container,) = pod["spec"]["containers"]
@@ -124,7 +131,7 @@ class Pod(Server):
         self.environment = {variable["name"]: value(variable) for variable in self.container["env"]}
         chips = str(self.container["resources"]["limits"]["google.com/tpu"])
         no_tpu = dict(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=chips, PJRT_NPROC="16", TPU_SKIP_MDS_QUERY="1")
-        image = dict(PATH=str(COMMAND.parent), TMPDIR=str(root / "tmp"))  # which has no compiler either
+        image = dict(PATH=str(COMMAND.parent), TMPDIR=str(root / "tmp"))  # like the image, this has no compiler
         image |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
         self.start(list(map(mounted, command_of(pod))), image | self.environment | no_tpu | injected)
 
@@ -135,7 +142,7 @@ class Pod(Server):
         return next(port["containerPort"] for port in self.container["ports"] if port["name"] == name)
 
     def probes(self):
-        """Whether the startup, the readiness and the liveness probe pass."""
+        """Returns whether the startup, readiness and liveness probes pass."""
 
         def passes(request):
             url = f"http://127.0.0.1:{self.port_named(request['port'])}{request['path']}"

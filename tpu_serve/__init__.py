@@ -26,10 +26,11 @@ __all__ = [
 ]
 
 
-_ON_FIRST_USE = {"LLM": "engine.llm", "Client": "client"}  # so that `tpu-serve --help` waits for neither JAX nor gRPC
+# These are imported on first use, so that `tpu-serve --help` waits for neither JAX nor gRPC.
+_LAZY_IMPORTS = {"LLM": "engine.llm", "Client": "client"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_LAZY_IMPORTS[name]}"), name)

@@ -1,4 +1,4 @@
-"""A small client of the gRPC service. Replies are the messages of proto/tpuserve/v1/inference.proto."""
+"""A small client for the gRPC service. It returns the messages defined in proto/tpuserve/v1/inference.proto."""
 
 import json
 from collections.abc import Generator, Mapping, Sequence
@@ -15,9 +15,12 @@ Stream = Generator[pb.GenerateResponse, None, None]
 
 
 class Client:
-    """Keyword arguments are the fields of SamplingParams and of Conversation, `cache_salt` and `images`.
+    """A blocking client for a tpu-serve server.
 
-    A failed call raises `grpc.RpcError`. `timeout` is each call's deadline, in seconds.
+    The methods that generate take as keyword arguments the fields of `SamplingParams` and `cache_salt`. The `generate`
+    methods also take `images`, and the `chat` methods take the fields of `Conversation`.
+
+    A failed call raises `grpc.RpcError`. `timeout` is the deadline of each call, in seconds.
     """
 
     def __init__(
@@ -67,6 +70,7 @@ class Client:
         self.close()
 
     def _stream(self, method: Any, request: Any) -> Stream:
+        """Yields the responses of a streaming call, and cancels the call if the generator is closed early."""
         call = method(request, **self._options)
         try:
             yield from call
@@ -80,23 +84,24 @@ def _generate_request(prompt: str | Sequence[int], fields: dict[str, Any]) -> pb
 
 
 def _chat_request(messages: Messages, fields: dict[str, Any]) -> pb.ChatRequest:
-    own = {name: fields.pop(name) for name in pb.Conversation.DESCRIPTOR.fields_by_name if name in fields}
-    own["tools"] = [_json_as_text(tool, "parameters") for tool in own.get("tools") or ()]
-    conversation = _json_as_text(own, "chat_template_kwargs") | {"messages": messages}
+    options = {name: fields.pop(name) for name in pb.Conversation.DESCRIPTOR.fields_by_name if name in fields}
+    options["tools"] = [_json_as_text(tool, "parameters") for tool in options.get("tools") or ()]
+    conversation = _json_as_text(options, "chat_template_kwargs") | {"messages": messages}
     return _request(pb.ChatRequest, {"conversation": conversation}, fields)
 
 
-def _request(kind: Any, source: dict[str, Any], sampling: dict[str, Any]) -> Any:
+def _request(request_type: Any, source: dict[str, Any], sampling: dict[str, Any]) -> Any:
     salt = sampling.pop("cache_salt", None)
-    if isinstance(sampling.get("stop"), str):  # protobuf would take each character for a stop
+    if isinstance(sampling.get("stop"), str):  # protobuf would treat each character as a stop string
         sampling["stop"] = [sampling["stop"]]
     sampling["structured_outputs"] = _json_as_text(sampling.get("structured_outputs"), "json")
     try:
-        return kind(**source, sampling=sampling, cache_salt=salt)
+        return request_type(**source, sampling=sampling, cache_salt=salt)
     except (TypeError, ValueError) as error:
-        raise RequestError(f"the request does not fit {kind.DESCRIPTOR.full_name}: {error}") from None
+        raise RequestError(f"the request does not fit {request_type.DESCRIPTOR.full_name}: {error}") from None
 
 
 def _json_as_text(fields: Any, name: str) -> Any:
+    """Returns `fields` with the dict under `name` serialized, since the protocol carries JSON as text."""
     is_json = isinstance(fields, Mapping) and isinstance(fields.get(name), Mapping)
     return {**fields, name: json.dumps(fields[name])} if is_json else fields

@@ -1,4 +1,4 @@
-"""The engine's settings. Each is an argument of `LLM` and, unless it says otherwise, a flag of every command."""
+"""The engine's settings, which correspond to vLLM's engine arguments."""
 
 import os
 import re
@@ -15,6 +15,8 @@ PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 
 
 class SpeculativeConfig(BaseModel):
+    """The settings of speculative decoding, which drafts tokens by n-gram lookup."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     method: Literal["ngram"]
@@ -24,7 +26,7 @@ class SpeculativeConfig(BaseModel):
 
     @property
     def lookup_sizes(self) -> tuple[int, int]:
-        """As in vLLM, either defaults to the other, and both to 5."""
+        """The shortest and longest n-gram to look up. As in vLLM, each defaults to the other, or both to 5."""
         shortest = self.prompt_lookup_min or self.prompt_lookup_max or 5
         return shortest, self.prompt_lookup_max or shortest
 
@@ -37,88 +39,93 @@ class SpeculativeConfig(BaseModel):
 
 
 class EngineConfig(BaseModel):
+    """Each field is an argument of `LLM` and, unless it says otherwise, a flag. Its docstring is the --help text."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The type of activations. auto is bfloat16; float32 is the exact mode."""
+    """The data type of activations. auto means bfloat16; use float32 for exact results."""
     quantization: Literal["int8", "fp8"] | None = None
-    """Quantize a plain checkpoint's weights, and not its activations, while reading it."""
+    """Quantize the weights of an unquantized checkpoint while loading it. Activations are not quantized."""
     quantize_activations: bool | None = None
-    """Multiply 8-bit weights by 8-bit activations. Unset, the checkpoint and the chip decide."""
+    """Quantize activations to 8 bits for 8-bit weights (W8A8). Default: decided by the checkpoint and the device."""
     kv_cache_dtype: Literal["auto", "bfloat16", "float32", "fp8", "fp8_e4m3"] = "auto"
-    """The type of cached keys and values. auto follows dtype. fp8 is e4m3, with the checkpoint's scales or else 1."""
+    """The data type of the KV cache. auto follows dtype. fp8 is e4m3, scaled as the checkpoint says or else by 1."""
     kernels: Literal["auto", "pallas", "xla"] = "auto"
-    """auto picks by device. On a CPU, pallas interprets the TPU kernels."""
+    """Which kernels to run. auto chooses by device. On a CPU, pallas runs the TPU kernels in an interpreter."""
     block_size: Count | None = None
-    """Tokens in a page of the KV cache."""
+    """The number of tokens in a KV cache block. Default: chosen for the device."""
     max_model_len: Annotated[Integer, Field(ge=2)] | None = None
-    """The most tokens in a prompt and its output. Unset, the model's own, or what fits the KV cache."""
+    """The maximum length of a prompt plus its output. Default: the model's limit, or as much as the KV cache holds."""
     max_num_seqs: Count | None = None
-    """The most sequences that run at once. Unset, 256 on an accelerator and 64 on a CPU."""
+    """The maximum number of sequences that run at once. Default: 256 on an accelerator and 64 on a CPU."""
     max_num_batched_tokens: Count | None = None
-    """The most tokens in a step. Unset, 2048 on an accelerator and 256 on a CPU."""
+    """The maximum number of tokens in one step. Default: 2048 on an accelerator and 256 on a CPU."""
     gpu_memory_utilization: Annotated[Real, Field(gt=0, le=1)] = 0.9
-    """The share of an accelerator's memory to use."""
+    """The fraction of each GPU's or TPU's memory to use. Default: 0.9."""
     kv_cache_memory_bytes: Count | None = None
-    """The size of the KV cache on each device. It overrides gpu_memory_utilization."""
+    """The size of the KV cache on each device, in bytes. It overrides gpu_memory_utilization."""
     enable_prefix_caching: bool = True
-    """Reuse the keys and values of prefixes that were seen before."""
+    """Reuse the KV cache blocks of prompt prefixes that were computed before. Default: on."""
     async_scheduling: bool | None = None
-    """Prepare each step while the devices run the one before. Unset, on a TPU or a GPU."""
+    """Schedule the next step while the devices run the current one. Default: on for a TPU or a GPU."""
     speculative_config: SpeculativeConfig | None = None
-    """Draft tokens by prompt lookup, as {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 3}."""
+    """Enable speculative decoding, such as {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 3}."""
     enable_return_routed_experts: bool = False
-    """Report the experts that each token went through. Only `LLM` has it."""
+    """Return the experts that each token was routed to. This is an argument of `LLM` only, not a flag."""
     tensor_parallel_size: Count = 1
-    """The number of devices to split each layer over."""
+    """The number of devices to shard each layer over."""
     enable_expert_parallel: bool = True
-    """Spread whole experts over the devices, rather than a slice of each."""
+    """Place whole experts on each device, instead of a shard of every expert. Default: on."""
     pipeline_parallel_size: Count = 1
-    """The number of stages, each with its own layers and its own tensor_parallel_size devices."""
+    """The number of pipeline stages. Each has its own layers and its own tensor_parallel_size devices."""
     pipeline_partition: Annotated[list[Count], Field(min_length=1)] | None = None
-    """The layers in each stage, as 3,8,27,8. Unset, $VLLM_PP_LAYER_PARTITION, or an even split."""
+    """The number of layers in each stage, such as 3,8,27,8. Default: $VLLM_PP_LAYER_PARTITION, or an even split."""
     coordinator_address: str | None = None
-    """Host 0's HOST:PORT. The next port is used too. Unset, $LWS_LEADER_ADDRESS:29500."""
+    """The HOST:PORT of host 0 in a multi-host group. PORT+1 is used too. Default: $LWS_LEADER_ADDRESS:29500."""
     num_processes: Count = 1
-    """The number of hosts. Unset, $LWS_GROUP_SIZE or 1."""
+    """The number of hosts, each of which runs one process. Default: $LWS_GROUP_SIZE, or 1."""
     process_id: Annotated[Integer, Field(ge=0)] | None = None
-    """This host's number. Host 0 serves, and the others follow it. Unset, $LWS_WORKER_INDEX."""
+    """This host's rank. Host 0 serves requests, and the others run its steps. Default: $LWS_WORKER_INDEX."""
     seed: Annotated[Integer, Field(ge=0)] | None = 0
-    """Seeds the requests that bring no seed of their own. Unset, a server takes a random one."""
+    """The seed for requests that have no seed of their own. Default: random for a server, and otherwise 0."""
     skip_tokenizer_init: bool = False
-    """Load no tokenizer: token ids in, token ids out."""
+    """Do not load a tokenizer. Prompts and outputs are then token ids only."""
     revision: str | None = None
-    """A branch, tag or commit of a model on the hub."""
+    """The branch, tag or commit of a model on the Hugging Face hub."""
     download_dir: str | None = None
-    """Where to keep models from the hub. Unset, the hub's own cache."""
+    """The folder to download models into. Default: the Hugging Face cache."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
-    """dummy makes random weights from config.json alone."""
+    """How to load the weights. dummy makes random weights, and needs only config.json."""
     generation_config: Literal["auto", "vllm"] = "auto"
-    """auto takes the default sampling parameters from the model's generation_config.json; vllm keeps neutral ones."""
+    """The source of default sampling parameters: auto reads generation_config.json, and vllm uses neutral values."""
     override_generation_config: dict[str, Any] = {}
-    """Replaces defaults from generation_config.json. On a server, max_new_tokens here caps every request."""
+    """Override defaults from generation_config.json. On a server, max_new_tokens here also caps every request."""
     reasoning_parser: Literal["deepseek_r1", "qwen3", "glm45"] | None = None
-    """The model thinks in <think> tags. Structured outputs begin after them, and a server sets the thought apart."""
+    """The parser for reasoning in <think> tags. A server returns it separately, and structured outputs follow it."""
     limit_mm_per_prompt: dict[Literal["image", "video"], Annotated[Integer, Field(ge=0)]] = {}
-    """The most images in a prompt, as {"image": 64}. Video is always refused."""
+    """The maximum number of images in a prompt. Default: {"image": 64}. Video is always refused."""
     mm_processor_kwargs: dict[Literal["min_pixels", "max_pixels"], Count] = {}
-    """Images are scaled into this range of areas, as {"max_pixels": 1048576}. Unset, the model's own."""
+    """The range of areas to resize images into, such as {"max_pixels": 1048576}. Default: the model's own range."""
     allowed_media_domains: list[str] = []
-    """The hosts from which images may be fetched by URL. Unset, none."""
+    """The hosts from which images may be fetched by URL. Default: none."""
     use_tqdm_on_load: bool = True
-    """Show a progress bar while loading."""
+    """Show a progress bar while loading the weights. Default: on."""
 
     @property
     def activation_dtype(self) -> str:
+        """The name of the activations' dtype, with auto resolved."""
         return "bfloat16" if self.dtype == "auto" else self.dtype
 
     @property
     def cached_dtype(self) -> str:
+        """The name of the KV cache's dtype, with auto and fp8 resolved."""
         given = self.kv_cache_dtype
         return self.activation_dtype if given == "auto" else "float8_e4m3fn" if "fp8" in given else given
 
     @property
     def coordinator(self) -> tuple[str, int]:
+        """The host and port in `coordinator_address`. Raises `ValueError` if the address is malformed."""
         try:
             parts = urlsplit(f"//{self.coordinator_address}")
             port = COORDINATOR_PORT if parts.port is None else parts.port
@@ -145,31 +152,32 @@ class EngineConfig(BaseModel):
 
 
 def engine_config(settings: dict[str, Any]) -> EngineConfig:
-    """The settings that were given, completed from the environment."""
+    """Builds an `EngineConfig` from the given settings, filling in missing ones from environment variables."""
     implied: dict[str, Any] = {}
-    variables = []
+    variables_used = []
 
-    def read(name: str, variable: str, parse: Any) -> None:
+    def read_variable(name: str, variable: str, parse: Any) -> None:
         if settings.get(name) is None and (text := os.environ.get(variable)):
             try:
                 settings[name] = parse(text)
             except ValueError:
-                raise ConfigError(f"{variable} is {text!r}, which is no valid {name}") from None
-            variables.append(variable)
+                raise ConfigError(f"{variable} is {text!r}, which is not a valid {name}") from None
+            variables_used.append(variable)
 
     settings = dict(settings)
     if isinstance(partition := settings.get("pipeline_partition"), list | tuple) and partition:
         implied["pipeline_parallel_size"] = len(partition)
-    read("pipeline_partition", PARTITION_VARIABLE, parse_partition)
-    read("num_processes", "LWS_GROUP_SIZE", int)
+    read_variable("pipeline_partition", PARTITION_VARIABLE, parse_partition)
+    read_variable("num_processes", "LWS_GROUP_SIZE", int)
     if settings.get("num_processes", 1) != 1:
-        read("process_id", "LWS_WORKER_INDEX", int)
-        read("coordinator_address", "LWS_LEADER_ADDRESS", str)
-    with reported_as(ConfigError, f"with {', '.join(variables)} from the environment" if variables else ""):
+        read_variable("process_id", "LWS_WORKER_INDEX", int)
+        read_variable("coordinator_address", "LWS_LEADER_ADDRESS", str)
+    with reported_as(ConfigError, f"with {', '.join(variables_used)} from the environment" if variables_used else ""):
         return EngineConfig(**implied | settings)
 
 
 def parse_partition(text: str) -> list[int]:
+    """Parses a comma-separated list of layer counts, such as 3,8,27,8."""
     if not re.fullmatch(r"\s*\d{1,6}(\s*,\s*\d{1,6})*\s*", text):
         raise ValueError(text)
     return [int(layers) for layers in text.split(",")]

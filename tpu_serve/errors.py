@@ -1,4 +1,4 @@
-"""The mistakes that a user can make and mend. Any other exception is a bug of ours."""
+"""The errors that a user can cause and fix. Any other exception is a bug in tpu-serve."""
 
 
 class TpuServeError(Exception):
@@ -14,7 +14,7 @@ class CheckpointError(TpuServeError, ValueError):
 
 
 class HostError(TpuServeError):
-    """Another host of the group has failed, is gone or never came."""
+    """Another host of the group has failed, has disconnected or never joined."""
 
 
 class RequestError(TpuServeError, ValueError):
@@ -22,5 +22,5 @@ class RequestError(TpuServeError, ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, which may run to pages."""
+    """Returns the type and first line of another library's error, whose full text may be very long."""
     return f"{type(error).__name__}: {error}".splitlines()[0][:400]

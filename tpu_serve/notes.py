@@ -1,10 +1,10 @@
-"""Where the package's few log lines go."""
+"""Default logging setup for the package."""
 
 import logging
 
 
 def show_notes() -> None:
-    """To stderr, unless the program has set up logging of its own."""
+    """Sends the package's log to stderr at level INFO, unless the application has configured logging itself."""
     logger = logging.getLogger("tpu_serve")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""Listening, for the servers and for a group's leader."""
+"""Opens listening sockets, for the API servers and for the leader of a group of hosts."""
 
 import os
 import socket
@@ -7,10 +7,12 @@ from tpu_serve.errors import ConfigError
 
 
 def address(host: str, port: int) -> str:
+    """Returns HOST:PORT, with an IPv6 host in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def listen(host: str, port: int, settings: str) -> socket.socket:
+    """Returns a listening socket, or raises a `ConfigError` that tells the user to change `settings`."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::", backlog=2048)

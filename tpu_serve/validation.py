@@ -1,4 +1,4 @@
-"""Turns pydantic's reports into short messages of our own."""
+"""Numeric field types for pydantic models, and the translation of pydantic's errors into short messages."""
 
 import reprlib
 from collections.abc import Iterator
@@ -12,13 +12,15 @@ from tpu_serve.errors import TpuServeError
 
 
 def _plain_int(value: Any) -> Any:
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    return int(value) if whole and not isinstance(value, bool) else value
+    is_integral = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    return int(value) if is_integral and not isinstance(value, bool) else value
 
 
-Integer = Annotated[int, Strict(), BeforeValidator(_plain_int)]  # numpy's integers and 3.0, but not True or "3"
+# Accepts numpy's integers and 3.0, but not True or "3".
+Integer = Annotated[int, Strict(), BeforeValidator(_plain_int)]
 Count = Annotated[Integer, Field(ge=1)]
-# Sizes in a config, each far above any model's. Planning takes time and memory in proportion to a `Few`.
+# The next three are sizes in a model's config, with bounds far above those of any real model. `Few` has the tightest
+# bound because planning takes time and memory in proportion to it.
 Few = Annotated[Count, Field(le=2**11)]  # layers, heads, experts, or the features of a head
 Width = Annotated[Count, Field(le=2**24)]
 Positions = Annotated[Count, Field(lt=2**31)]
@@ -27,21 +29,23 @@ Positive = Annotated[Real, Field(gt=0)]
 
 
 @contextmanager
-def reported_as(kind: type[TpuServeError], subject: str = "") -> Iterator[None]:
+def reported_as(error_type: type[TpuServeError], subject: str = "") -> Iterator[None]:
+    """Re-raises a pydantic `ValidationError` as `error_type`, with a short message that begins with `subject`."""
     try:
         yield
     except ValidationError as error:
-        faults = "; ".join(_describe(fault) for fault in error.errors()[:8])
-        raise kind(f"{subject}: {faults}" if subject else faults) from None
+        problems = "; ".join(_describe(problem) for problem in error.errors()[:8])
+        raise error_type(f"{subject}: {problems}" if subject else problems) from None
 
 
-def _describe(fault: Any) -> str:
-    name = ".".join(str(part) for part in fault["loc"])
-    if fault["type"] == "missing":
+def _describe(problem: Any) -> str:
+    """Returns one of pydantic's errors as a clause that names the field."""
+    name = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
         return f"{name} is missing"
-    if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return f"{name} is not a supported option"
-    if fault["type"] == "value_error":
-        return str(fault["ctx"]["error"])
-    rule = fault["msg"].removeprefix("Input ")
-    return f"{name or 'it'} {rule[0].lower()}{rule[1:]}, but is {reprlib.repr(fault['input'])}"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    rule = problem["msg"].removeprefix("Input ")
+    return f"{name or 'it'} {rule[0].lower()}{rule[1:]}, but is {reprlib.repr(problem['input'])}"

@@ -1,4 +1,4 @@
-"""The installed command, and other things that need a process of their own."""
+"""Tests of the installed `tpu-serve` command, and others that need a process of their own."""
 
 import json
 import os
@@ -16,8 +16,9 @@ FLAGS = ["--dtype", "float32", "--max_num_batched_tokens=16", "--temperature", "
 GREEDY = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
 
 
-def execute(*words, stdin="", **environment):
-    done = subprocess.run(words, input=stdin.encode(), capture_output=True, env=os.environ | environment, check=False)
+def execute(*argv, stdin="", **environment):
+    """Runs a command, and returns its exit status, stdout and stderr."""
+    done = subprocess.run(argv, input=stdin.encode(), capture_output=True, env=os.environ | environment, check=False)
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
@@ -35,32 +36,32 @@ def test_generate_on_more_devices_than_heads_or_experts(qwen, llm):
 
 
 def test_chat_remembers_its_turns(qwen, llm):
-    messages, want = [{"role": "system", "content": "Be brief"}], ""
+    messages, expected = [{"role": "system", "content": "Be brief"}], ""
     for line in ("Hi", "Why?"):
         messages.append({"role": "user", "content": line})
         messages.append({"role": "assistant", "content": text_of(llm.chat(messages, GREEDY))})
-        want += messages[-1]["content"] + "\n"
+        expected += messages[-1]["content"] + "\n"
     status, out, _ = execute(COMMAND, "chat", qwen.folder, "--system-prompt", "Be brief", *FLAGS, stdin="Hi\r\n\nWhy?")
-    assert (status, out) == (0, want)
+    assert (status, out) == (0, expected)
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"),
+    ("flags", "message"),
     [(["--top-p", "2"], "top_p"), (["--swap-space", "4"], "--swap-space"), (["--max-model-len", "9999"], "512")],
 )
-def test_a_mistake_is_one_line_and_status_2(qwen, flags, named):
+def test_a_mistake_is_one_line_and_status_2(qwen, flags, message):
     status, out, err = execute(COMMAND, "generate", qwen.folder, "--prompt", "a", *flags)
     assert (status, out, err.count("\n")) == (2, "", 1)
-    assert named in err
+    assert message in err
 
 
 @pytest.mark.parametrize("during", ["imports", "loading", "generating"])
 def test_ctrl_c_ends_it_quietly(long_qwen, during):
-    words = [COMMAND, "generate", long_qwen.folder, *["--prompt=a"] * 20, *FLAGS, "--max-tokens=8000"]
+    argv = [COMMAND, "generate", long_qwen.folder, *["--prompt=a"] * 20, *FLAGS, "--max-tokens=8000"]
     environment = os.environ | dict(PYTHONPROFILEIMPORTTIME="1" if during == "imports" else "")
     options = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment)
-    # A job in the background inherits the order to ignore it.
-    with subprocess.Popen(["env", "--default-signal=INT", *words], **options) as process:
+    # If pytest runs as a background job, its children inherit an ignored SIGINT. `env` restores the default.
+    with subprocess.Popen(["env", "--default-signal=INT", *argv], **options) as process:
         if during == "generating":
             process.stdout.read(1)
         else:
@@ -79,31 +80,33 @@ def test_ctrl_c_ends_it_quietly(long_qwen, during):
         ("SIGTERM", "grpc", ["serve", "--port=0", "--grpc-port=0"], 0),
     ],
 )
-def test_a_signal_is_not_lost_where_exceptions_are(qwen, tmp_path, name, module, command, status):
-    words = [*BADLY_TIMED, name, "import", module, command[0], qwen.folder, *command[1:]]
-    done = subprocess.run(words, capture_output=True, cwd=tmp_path, timeout=PATIENCE, check=False)
+def test_a_signal_inside_a_finalizer_still_ends_the_command(qwen, tmp_path, name, module, command, status):
+    argv = [*BADLY_TIMED, name, "import", module, command[0], qwen.folder, *command[1:]]
+    done = subprocess.run(argv, capture_output=True, cwd=tmp_path, timeout=PATIENCE, check=False)
     assert (done.returncode, done.stdout, done.stderr, list(tmp_path.iterdir())) == (status, b"", b"", [])
 
 
 def test_a_job_in_the_background_ignores_ctrl_c(qwen):
-    words = ["env", "--ignore-signal=INT", "PYTHONPROFILEIMPORTTIME=1", COMMAND, "plan", qwen.folder, "--json"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    argv = ["env", "--ignore-signal=INT", "PYTHONPROFILEIMPORTTIME=1", COMMAND, "plan", qwen.folder, "--json"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         next(line for line in process.stderr if b"jax._src" in line)
         process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=PATIENCE)
     assert (process.returncode, json.loads(out)["fits"]) == (0, True)
 
 
-@pytest.mark.parametrize(("compiler", "named"), [("no-such-compiler", "No C++ compiler"), ("false", "could not build")])
-def test_without_a_compiler_xla_runs_and_one_line_says_so(qwen, llm, compiler, named):
+@pytest.mark.parametrize(
+    ("compiler", "message"), [("no-such-compiler", "No C++ compiler"), ("false", "could not build")]
+)
+def test_without_a_compiler_xla_runs_and_one_line_says_so(qwen, llm, compiler, message):
     status, out, err = execute(COMMAND, "generate", qwen.folder, "--prompt", "a", *FLAGS, CXX=compiler)
     assert (status, out) == (0, text_of(llm.generate("a", GREEDY)) + "\n")
-    assert [named in line for line in err.splitlines() if "slower XLA kernels" in line] == [True]
+    assert [message in line for line in err.splitlines() if "slower XLA kernels" in line] == [True]
 
 
 @pytest.mark.slow
 def test_the_portable_cpu_kernels_pass_the_shared_suites(tmp_path):
-    """They are built without AVX2, and where no cache can be written."""
+    """The kernels are built without AVX2, and with a cache folder that cannot be written."""
     (tmp_path / "file").touch()
     suites = [
         Path(__file__).parents[1] / name

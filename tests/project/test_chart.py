@@ -1,4 +1,4 @@
-"""The Helm chart: its manifests against their schemas, and the real server as they would start it."""
+"""Validates the Helm chart's manifests against their schemas, and runs the real server as they would start it."""
 
 import json
 import re
@@ -29,8 +29,8 @@ from tpu_serve.serving.config import ServerConfig
 
 pytestmark = pytest.mark.chart
 
-LEAST = dict(model="org/model", tpu=dict(type="v6e", topology="2x2"))
-MOST = dict(
+MINIMAL = dict(model="org/model", tpu=dict(type="v6e", topology="2x2"))
+MAXIMAL = dict(
     model="org/model",
     tpu=dict(type="v5p", topology="2x2x4"),
     parallel=dict(stages=2),
@@ -50,42 +50,43 @@ MOST = dict(
     inferencePool=dict(enabled=True, protocol="grpc", endpointPicker=dict(name="picker")),
     **{name: dict(enabled=True) for name in ("monitoring", "autoscaling", "dashboard")},
 )
-GROUP = LEAST | dict(tpu=dict(type="v6e", topology="4x4"))
+MULTI_HOST = MINIMAL | dict(tpu=dict(type="v6e", topology="4x4"))
 POOL = dict(enabled=True, endpointPicker=dict(name="picker"))
-CUSTOM = yaml.safe_load(Path(__file__).with_name("custom_resources.yaml").read_text())
+CUSTOM_RESOURCES = yaml.safe_load(Path(__file__).with_name("custom_resources.yaml").read_text())
 
 
-def closed(schema):
+def strict_schema(schema):
+    """Returns the schema with unknown fields forbidden at every level."""
     if "items" in schema:
-        return schema | dict(items=closed(schema["items"]))
+        return schema | dict(items=strict_schema(schema["items"]))
     if "properties" not in schema:
         return schema
-    fields = {name: closed(field) for name, field in schema["properties"].items()}
+    fields = {name: strict_schema(field) for name, field in schema["properties"].items()}
     return schema | dict(type="object", properties=fields, additionalProperties=False)
 
 
 def validate(manifest, version):
-    if schema := CUSTOM.get(f"{manifest['apiVersion']} {manifest['kind']}"):
+    if schema := CUSTOM_RESOURCES.get(f"{manifest['apiVersion']} {manifest['kind']}"):
         assert manifest.keys() == {"apiVersion", "kind", "metadata", "spec"}
-        jsonschema.validate(manifest["spec"], closed(schema))
+        jsonschema.validate(manifest["spec"], strict_schema(schema))
         manifest = dict(apiVersion="v1", kind="PodTemplate", metadata=manifest["metadata"])
     kubernetes_validate.validate(manifest, version, strict=True)
 
 
-@pytest.mark.parametrize("name", [*EXAMPLES, "least", "most"])
+@pytest.mark.parametrize("name", [*EXAMPLES, "minimal", "maximal"])
 def test_it_lints_and_validates(name):
-    values = (EXAMPLES | dict(least=LEAST, most=MOST))[name]
+    values = (EXAMPLES | dict(minimal=MINIMAL, maximal=MAXIMAL))[name]
     linted = helm("lint", "--strict", values=values)
     assert linted.returncode == 0, linted.stdout
     manifests = render(values)
     templates = [dict(apiVersion="v1", kind="PodTemplate", template=pod) for pod in pods_of(manifests)[:2]]
     for manifest in (*manifests.values(), *templates):
-        validate(manifest, "1.30" if name == "least" else "1.36")
+        validate(manifest, "1.30" if name == "minimal" else "1.36")
 
 
 @pytest.mark.parametrize("kind", ["Service", "LeaderWorkerSet", "PodMonitoring", "InferencePool"])
 def test_validation_notices_an_unknown_field(kind):
-    manifest = render(MOST)[kind]
+    manifest = render(MAXIMAL)[kind]
     manifest["spec"]["misspelt"] = 1
     with pytest.raises(jsonschema.ValidationError, match="misspelt"):
         validate(manifest, "1.36")
@@ -104,8 +105,8 @@ def test_validation_notices_an_unknown_field(kind):
         (("v7x", "2x2x2"), "tpu7x", 2, 4, 16),
     ],
 )
-def test_what_three_values_imply(tpu, accelerator, hosts, chips, devices):
-    pods = pods_of(render(LEAST | dict(tpu=dict(zip(("type", "topology", "chipsPerHost"), tpu, strict=False)))))
+def test_the_tpu_values_determine_hosts_chips_and_devices(tpu, accelerator, hosts, chips, devices):
+    pods = pods_of(render(MINIMAL | dict(tpu=dict(zip(("type", "topology", "chipsPerHost"), tpu, strict=False)))))
     assert len(pods) == hosts
     for pod in pods:
         nodes = {"cloud.google.com/gke-tpu-accelerator": accelerator, "cloud.google.com/gke-tpu-topology": tpu[1]}
@@ -144,7 +145,7 @@ def test_each_example_is_one_of_the_five_deployments_and_fits(tmp_path, example,
 
 
 @pytest.mark.parametrize(
-    ("values", "named"),
+    ("values", "message"),
     [
         (dict(model=""), "model is needed"),
         (dict(tpu=dict(topology="2x2")), "tpu.type is needed"),
@@ -169,13 +170,13 @@ def test_each_example_is_one_of_the_five_deployments_and_fits(tmp_path, example,
         (dict(replica=2), "replica"),
     ],
 )
-def test_an_impossible_combination_says_why(values, named):
-    done = helm("template", "tide", values=LEAST | values)
-    assert done.returncode and named in done.stderr
+def test_an_impossible_combination_says_why(values, message):
+    done = helm("template", "tide", values=MINIMAL | values)
+    assert done.returncode and message in done.stderr
 
 
 def test_selectors_reach_the_pods_that_they_mean():
-    manifests = render(MOST)
+    manifests = render(MAXIMAL)
     labels = [pod["metadata"]["labels"] for pod in pods_of(manifests)[:2]]
 
     def selected(kind, field="selector"):
@@ -190,11 +191,11 @@ def test_selectors_reach_the_pods_that_they_mean():
 
 
 def test_nothing_is_open_by_default():
-    manifests = render(LEAST | dict(networkPolicy=dict(clients=[])))
+    manifests = render(MINIMAL | dict(networkPolicy=dict(clients=[])))
     assert manifests["Service"]["spec"]["type"] == "ClusterIP"
     policy = manifests["NetworkPolicy"]["spec"]
     assert policy["ingress"] == [{"from": [dict(podSelector=policy["podSelector"])]}]
-    assert manifests["Secret"]["data"] != render(LEAST)["Secret"]["data"]
+    assert manifests["Secret"]["data"] != render(MINIMAL)["Secret"]["data"]
     pod = pods_of(manifests)[0]["spec"]
     assert pod["securityContext"]["runAsNonRoot"] and pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
 
@@ -210,7 +211,7 @@ def test_nothing_is_open_by_default():
     ],
 )
 def test_v7x_needs_a_recent_cluster(chip, version, accepted):
-    values = LEAST | dict(tpu=dict(type=chip, topology="2x2x1"))
+    values = MINIMAL | dict(tpu=dict(type=chip, topology="2x2x1"))
     done = helm("template", "tide", f"--kube-version={version}", values=values)
     assert (done.returncode == 0, "v7x needs GKE 1.34" in done.stderr) == (accepted, not accepted)
 
@@ -220,28 +221,33 @@ def test_the_hosts_of_a_group_share_a_secret_of_their_own():
         variables = [variable for pod in pods_of(manifests) for variable in pod["spec"]["containers"][0]["env"]]
         return [each["valueFrom"]["secretKeyRef"] for each in variables if each["name"] == "TPU_SERVE_GROUP_SECRET"]
 
-    made = render(GROUP | dict(apiKey=dict(enabled=False)))
-    assert sources(made) == [dict(name="tide-g", key="group-secret")] * 4 and list(secrets_of(made)) == ["tide-g"]
-    given_ones = render(MOST)
-    assert sources(given_ones) == [dict(name="hosts", key="group-secret")] * 4 and not secrets_of(given_ones)
-    alone = render(LEAST)
-    assert not sources(alone) and list(secrets_of(alone)) == ["tide"]
+    generated = render(MULTI_HOST | dict(apiKey=dict(enabled=False)))
+    assert sources(generated) == [dict(name="tide-g", key="group-secret")] * 4 and list(secrets_of(generated)) == [
+        "tide-g"
+    ]
+    provided = render(MAXIMAL)
+    assert sources(provided) == [dict(name="hosts", key="group-secret")] * 4 and not secrets_of(provided)
+    single_host = render(MINIMAL)
+    assert not sources(single_host) and list(secrets_of(single_host)) == ["tide"]
 
 
 def test_secrets_are_random_and_survive_an_upgrade(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECACHEDIR", str(tmp_path))
-    installed = render(GROUP)
+    installed = render(MULTI_HOST)
     values = [
-        value for each in (installed, render(GROUP)) for data in secrets_of(each).values() for value in data.values()
+        value
+        for each in (installed, render(MULTI_HOST))
+        for data in secrets_of(each).values()
+        for value in data.values()
     ]
     assert len(set(values)) == 4
     with cluster_with(installed, tmp_path) as flags:
-        assert secrets_of(render(GROUP | dict(replicas=2), *flags)) == secrets_of(installed)
+        assert secrets_of(render(MULTI_HOST | dict(replicas=2), *flags)) == secrets_of(installed)
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_a_gke_gateway_gets_its_policies_and_its_probes_get_through(protocol):
-    manifests = render(LEAST | dict(inferencePool=POOL | dict(protocol=protocol), ports=dict(http=8123)))
+    manifests = render(MINIMAL | dict(inferencePool=POOL | dict(protocol=protocol), ports=dict(http=8123)))
     pool = dict(group="inference.networking.k8s.io", kind="InferencePool", name="tide")
     health, backend = (manifests[kind]["spec"] for kind in ("HealthCheckPolicy", "GCPBackendPolicy"))
     assert health["targetRef"] == backend["targetRef"] == pool
@@ -252,36 +258,37 @@ def test_a_gke_gateway_gets_its_policies_and_its_probes_get_through(protocol):
     assert {"from": probers, "ports": [dict(port=8123)]} in manifests["NetworkPolicy"]["spec"]["ingress"]
 
 
-def test_another_gateway_gets_nothing_of_gkes():
-    manifests = render(LEAST | dict(inferencePool=POOL | dict(gateway="other")))
-    assert manifests.keys() - render(LEAST).keys() == {"InferencePool"}
-    assert manifests["NetworkPolicy"] == render(LEAST)["NetworkPolicy"]
+def test_another_gateway_gets_no_gke_resources():
+    manifests = render(MINIMAL | dict(inferencePool=POOL | dict(gateway="other")))
+    assert manifests.keys() - render(MINIMAL).keys() == {"InferencePool"}
+    assert manifests["NetworkPolicy"] == render(MINIMAL)["NetworkPolicy"]
 
 
 @pytest.mark.parametrize(("given_size", "megabytes"), [({}, 4 * 80 * 1024), (dict(fileCacheGiB=1000), 1024000)])
 def test_a_bucket_is_downloaded_in_parallel_into_a_bounded_cache(given_size, megabytes):
-    for pod in pods_of(render(GROUP | dict(weights=dict(source="bucket", bucket="b", **given_size)))):
+    for pod in pods_of(render(MULTI_HOST | dict(weights=dict(source="bucket", bucket="b", **given_size)))):
         volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
         options = set(volumes["weights"]["csi"]["volumeAttributes"]["mountOptions"].split(","))
-        wanted = ("enable-parallel-downloads:true", "cache-file-for-range-read:true", f"max-size-mb:{megabytes}")
-        assert {"implicit-dirs", *(f"file-cache:{option}" for option in wanted)} <= options
+        expected = ("enable-parallel-downloads:true", "cache-file-for-range-read:true", f"max-size-mb:{megabytes}")
+        assert {"implicit-dirs", *(f"file-cache:{option}" for option in expected)} <= options
         assert volumes["gke-gcsfuse-cache"]["emptyDir"] == dict(medium="Memory")
 
 
 def test_the_file_cache_can_be_turned_off():
-    for pod in pods_of(render(GROUP | dict(weights=dict(source="bucket", bucket="b", fileCacheGiB=0)))):
+    for pod in pods_of(render(MULTI_HOST | dict(weights=dict(source="bucket", bucket="b", fileCacheGiB=0)))):
         volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
         options = volumes["weights"]["csi"]["volumeAttributes"]["mountOptions"]
         assert re.fullmatch(r"implicit-dirs,uid=\d+,gid=\d+", options) and "gke-gcsfuse-cache" not in volumes
 
 
-def test_text_stays_text():
+def test_special_characters_reach_the_command_unchanged():
     model, template = 'a: "b" #$(TPU_SERVE_API_KEY)', "--chat-template={{ $$ }}\n---\n$(HOME)"
-    arguments = parse(command_of(pods_of(render(LEAST | dict(model=model, args=[template])))[0])[1:])
+    arguments = parse(command_of(pods_of(render(MINIMAL | dict(model=model, args=[template])))[0])[1:])
     assert (arguments.model_flag, f"--chat-template={arguments.chat_template}") == (model, template)
 
 
 def named_metrics(manifests):
+    """Returns the metric that the autoscaler uses, with its type, and the metrics that the dashboard queries."""
     (scaled_on,) = manifests["HorizontalPodAutoscaler"]["spec"]["metrics"]
     _, gauge, kind = scaled_on["pods"]["metric"]["name"].split("|")
     panels = json.loads(manifests["ConfigMap"]["data"]["tpu-serve.json"])["panels"]
@@ -315,8 +322,8 @@ def test_the_manifests_run_the_real_server_from_start_to_drain(long_qwen, tmp_pa
         assert any((tmp_path / "cache").rglob("jit_step*"))
 
         target, key = f"127.0.0.1:{leader.port_named('grpc')}", leader.environment["TPU_SERVE_API_KEY"]
-        with Client(target, timeout=PATIENCE) as stranger, pytest.raises(grpc.RpcError) as caught:
-            stranger.generate([1])
+        with Client(target, timeout=PATIENCE) as anonymous, pytest.raises(grpc.RpcError) as caught:
+            anonymous.generate([1])
         assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
         client = stack.enter_context(Client(target, api_key=key, timeout=PATIENCE))
         assert client.generate([1, 2], max_tokens=8, **GREEDY).choices[0].token_ids == long_qwen.greedy([1, 2], 8)
@@ -336,16 +343,15 @@ def test_the_manifests_run_the_real_server_from_start_to_drain(long_qwen, tmp_pa
         scraped = httpx.get(f"http://127.0.0.1:{source['port']}{source['path']}", trust_env=False).text
         assert "vllm:num_requests_waiting{" in scraped and "vllm:cache_config_info{" in scraped
 
-        held = client.generate_stream(
-            [1], max_tokens=8000, **GREEDY
-        )  # it keeps the server draining, until it is closed
+        # This stream keeps the server draining until it is closed.
+        long_stream = client.generate_stream([1], max_tokens=8000, **GREEDY)
         stream = client.generate_stream([1, 2], max_tokens=30, **GREEDY)
-        _, first = next(held), next(stream)
+        _, first = next(long_stream), next(stream)
         for pod in pods:
             pod.process.send_signal(signal.SIGTERM)
         wait_for(lambda: leader.probes() == (False, False, True))
         assert tokens_of([first, *stream]) == long_qwen.greedy([1, 2], 30)
-        held.close()
+        long_stream.close()
         assert statuses(pods) == [0] * len(pods)
         unwanted = ["Traceback", key, leader.environment.get("TPU_SERVE_GROUP_SECRET", key)]
         assert not any(word in pod.log for word in unwanted for pod in pods)

@@ -1,4 +1,4 @@
-"""The extras and the images' pins keep up with the package."""
+"""Checks that the extras, the container images' pinned requirements and the chart agree with the package."""
 
 import tomllib
 from pathlib import Path
@@ -27,15 +27,17 @@ def jax_among(requirements):
 
 @pytest.mark.parametrize("extra", ["tpu", "cuda"])
 def test_an_accelerators_extra_has_the_cores_lower_bound_on_jax(extra):
-    """Without it, pip answers a missing runtime by trying every older release of JAX."""
-    (core,), (own,) = jax_among(PROJECT["dependencies"]), jax_among(PROJECT["optional-dependencies"][extra])
-    assert set(core.specifier) <= set(own.specifier)
+    """Without the bound, pip reacts to a missing accelerator runtime by trying every older release of JAX."""
+    (core,), (in_extra,) = jax_among(PROJECT["dependencies"]), jax_among(PROJECT["optional-dependencies"][extra])
+    assert set(core.specifier) <= set(in_extra.specifier)
 
 
 def test_the_tests_install_no_tpu_compiler():
     extras = PROJECT["optional-dependencies"]
     installed = map(Requirement, [*PROJECT["dependencies"], *extras["dev"], *extras["dev-gpu"]])
-    assert [str(wanted) for wanted in installed if wanted.name == "libtpu" or "tpu" in wanted.extras] == []
+    assert [
+        str(requirement) for requirement in installed if requirement.name == "libtpu" or "tpu" in requirement.extras
+    ] == []
 
 
 def test_the_chart_names_this_version():

@@ -1,4 +1,4 @@
-"""./run installs the extra for the accelerator that JAX will find."""
+"""Checks that ./run installs the extra for the accelerator that JAX will find."""
 
 import os
 import shutil
@@ -13,7 +13,8 @@ from tpu_serve.devices import attached
 
 ROOT = Path(__file__).parents[2]
 
-# Stands in for Python. It shows the detection a machine under $MACHINE, and makes an environment that installs nothing.
+# A fake Python. It runs the accelerator detection on the fake /sys and /dev under $MACHINE, and its pip only prints
+# what it was asked to install.
 PYTHON = f"""#!/usr/bin/env bash
 case "$*" in
   *attached.py) sed -E "s#Path\\(\\"/#Path(\\"$MACHINE/#g" "${{@: -1}}" | {sys.executable} -I -S - ;;
@@ -53,9 +54,9 @@ def test_the_extra_follows_the_machine(tmp_path, pci, files, extra):
     assert not again.stderr
 
 
-def test_the_signs_are_those_of_jax():
-    assert hardware_utils._GOOGLE_PCI_VENDOR_ID == attached.GOOGLE
-    assert hardware_utils._TPU_PCI_DEVICE_IDS.keys() == attached.TPUS
+def test_detection_uses_the_same_ids_and_files_as_jax():
+    assert hardware_utils._GOOGLE_PCI_VENDOR_ID == attached.GOOGLE_VENDOR_ID
+    assert hardware_utils._TPU_PCI_DEVICE_IDS.keys() == attached.TPU_DEVICE_IDS
     assert [f"/dev/{name}" for name in attached.NVIDIA_FILES] == hardware_utils._NVIDIA_GPU_DEVICES
 
 

@@ -1,4 +1,4 @@
-"""Groups of real processes on loopback."""
+"""Runs multi-host groups as real processes on loopback, and checks the handshake between hosts."""
 
 import random
 import signal
@@ -26,12 +26,14 @@ VARIABLE, SECRET = "TPU_SERVE_GROUP_SECRET", "sixteen-bytes-ok"
 
 
 class Follower(Server):
+    """A follower's process. It opens no port, so entering the context waits for none."""
+
     def __enter__(self):
         return self
 
 
 def free_ports():
-    """Two in a row, below those that the system deals out."""
+    """Returns the first of two consecutive free ports, below the range that the system assigns by itself."""
     while True:
         port = random.SystemRandom().randrange(20000, 29000)
         with (
@@ -44,7 +46,7 @@ def free_ports():
 
 @contextmanager
 def group(*hosts, devices=1):
-    """Each host is its model and its own flags."""
+    """Starts a group and yields its processes. Each of `hosts` is a tuple of a model and that host's extra flags."""
     common = [*SMALL, f"--coordinator-address=127.0.0.1:{free_ports()}", f"--num-processes={len(hosts)}"]
     with ExitStack() as stack:
         yield [
@@ -58,6 +60,7 @@ def group(*hosts, devices=1):
 
 
 def statuses(hosts):
+    """Waits for the hosts to exit, and returns their exit statuses."""
     return [host.process.wait(PATIENCE) for host in hosts]
 
 
@@ -66,16 +69,19 @@ def tokens_of(responses):
 
 
 @pytest.mark.slow
-def test_two_hosts_give_one_hosts_tokens_and_drain_together(tmp_path):
-    """Both hold part of the tower, the head and the masks. The group's size and order come from a LeaderWorkerSet."""
+def test_two_hosts_match_a_single_host_and_drain_together(tmp_path):
+    """The vision tower, the LM head and the grammar masks are sharded over both hosts.
+
+    The group's size and ranks come from the environment variables of a LeaderWorkerSet.
+    """
     model = tiny.write(tmp_path, "qwen3_vl_moe")
     picture = {"type": "image_url", "image_url": {"url": data_url(saved(noise(24, 33)))}}
     messages = [{"role": "user", "content": [{"type": "text", "text": "See"}, picture]}]
-    asked = dict(GREEDY, max_tokens=12, frequency_penalty=0.5)
+    sampling = dict(GREEDY, max_tokens=12, frequency_penalty=0.5)
     with model.llm(max_num_batched_tokens=4) as llm:
-        params = SamplingParams(**asked, structured_outputs=StructuredOutputsParams(regex=PATTERN))
-        seen = llm.chat(messages, params, use_tqdm=False)[0].outputs[0].token_ids
-        long = tiny.run(llm, [[1, 2, 3]], max_tokens=100)[0].outputs[0].token_ids
+        params = SamplingParams(**sampling, structured_outputs=StructuredOutputsParams(regex=PATTERN))
+        image_tokens = llm.chat(messages, params, use_tqdm=False)[0].outputs[0].token_ids
+        long_tokens = tiny.run(llm, [[1, 2, 3]], max_tokens=100)[0].outputs[0].token_ids
 
     flags = [*SMALL, "-tp=4", "--mm-processor-kwargs.max_pixels=4096"]
     environment = dict(LWS_LEADER_ADDRESS=f"127.0.0.1:{free_ports()}", LWS_GROUP_SIZE="2", JAX_NUM_CPU_DEVICES="2")
@@ -83,15 +89,18 @@ def test_two_hosts_give_one_hosts_tokens_and_drain_together(tmp_path):
         Follower(model.folder, *flags, LWS_WORKER_INDEX="1", **environment) as follower,
         Server(model.folder, *flags, LWS_WORKER_INDEX="0", **environment) as leader,
     ):
-        body = dict(asked, messages=messages, guided_regex=PATTERN, return_token_ids=True)
-        assert leader.ready().http.post("/v1/chat/completions", json=body).json()["choices"][0]["token_ids"] == seen
+        body = dict(sampling, messages=messages, guided_regex=PATTERN, return_token_ids=True)
+        assert (
+            leader.ready().http.post("/v1/chat/completions", json=body).json()["choices"][0]["token_ids"]
+            == image_tokens
+        )
 
         stream = leader.client.generate_stream([1, 2, 3], max_tokens=100, **GREEDY)
         first = next(stream)
         follower.process.send_signal(signal.SIGTERM)
         leader.logged("Finishing 1 open call")
-        leader.process.send_signal(signal.SIGTERM)  # its own first signal, which ends no call
-        assert tokens_of([first, *stream]) == long
+        leader.process.send_signal(signal.SIGTERM)  # this is the leader's first signal, so it aborts no call
+        assert tokens_of([first, *stream]) == long_tokens
         assert statuses([leader, follower]) == [0, 0]
         assert "Listening" not in follower.log and "Traceback" not in leader.log + follower.log
 
@@ -114,17 +123,17 @@ def test_stages_on_three_hosts_and_then_a_follower_dies(tmp_path):
         assert "host 2 is gone" in leader.log
 
 
-def test_a_follower_that_is_restarted_while_the_group_gathers_takes_its_own_place():
+def test_a_follower_that_restarts_while_the_group_forms_replaces_its_old_link():
     port = free_ports()
     with ThreadPoolExecutor() as threads:
-        gathered = threads.submit(links.gather, "127.0.0.1", port, 3)
+        accepted = threads.submit(links.accept_followers, "127.0.0.1", port, 3)
         first, second, _ = (links.join("127.0.0.1", port, index, 3) for index in (1, 1, 2))
-        gathered.result(PATIENCE)[1].send(links.encode(["welcome"]))
+        accepted.result(PATIENCE)[1].send(links.encode(["welcome"]))
     assert (first.receive(), second.receive()) == (["refused", "two hosts have the process_id 1"], ["welcome"])
 
 
 def in_background(function, *arguments):
-    """On a daemon thread, so that a test which fails does not leave the run waiting for a host."""
+    """Runs a function and returns its future. It uses a daemon thread, so that a failed test cannot hang the run."""
     future = Future()
 
     def call():
@@ -138,33 +147,33 @@ def in_background(function, *arguments):
 
 
 @pytest.fixture
-def waiting(monkeypatch, caplog):
-    """The port of a leader that has a secret and waits for one follower, and its future links."""
+def waiting_leader(monkeypatch, caplog):
+    """Starts a leader that has a secret and waits for one follower. Returns its port and a future of its links."""
     monkeypatch.setenv(VARIABLE, SECRET)
     caplog.set_level("INFO", links.logger.name)
     port = free_ports()
-    gathered = in_background(links.gather, "127.0.0.1", port, 2)
+    accepted = in_background(links.accept_followers, "127.0.0.1", port, 2)
     wait_for(lambda: "Waiting for 1 more host" in caplog.text)
-    return port, gathered
+    return port, accepted
 
 
-def assert_a_follower_still_joins(port, gathered):
+def assert_a_follower_still_joins(port, accepted):
     link = in_background(links.join, "127.0.0.1", port, 1, 2)
-    gathered.result(PATIENCE)[1].send(links.encode(["a prompt"]))
+    accepted.result(PATIENCE)[1].send(links.encode(["a prompt"]))
     assert in_background(link.result(PATIENCE).receive).result(PATIENCE) == ["a prompt"]
 
 
-def heard_by(connection):
+def read_until_closed(connection):
     connection.settimeout(PATIENCE)
-    heard = b""
+    data = b""
     with suppress(ConnectionResetError):
         while received := connection.recv(4096):
-            heard += received
-    return heard
+            data += received
+    return data
 
 
 @pytest.mark.parametrize("secret", ["", SECRET[:-1]])
-@pytest.mark.parametrize("side", [(links.gather, 2), (links.join, 1, 2)], ids=["leader", "follower"])
+@pytest.mark.parametrize("side", [(links.accept_followers, 2), (links.join, 1, 2)], ids=["leader", "follower"])
 def test_off_loopback_each_host_needs_a_long_secret(monkeypatch, side, secret):
     monkeypatch.setenv(VARIABLE, secret)
     monkeypatch.setattr(links, "JOIN_SECONDS", 0)
@@ -174,32 +183,34 @@ def test_off_loopback_each_host_needs_a_long_secret(monkeypatch, side, secret):
 
 
 @pytest.mark.parametrize(("secret", "count"), [("", 2), (SECRET.upper(), 2), (SECRET.upper(), 3)])
-def test_a_host_with_another_secret_is_turned_away_and_the_leader_goes_on(waiting, monkeypatch, caplog, secret, count):
-    with monkeypatch.context() as theirs:
-        theirs.setenv(VARIABLE, secret)
+def test_a_host_with_another_secret_is_turned_away_and_the_leader_goes_on(
+    waiting_leader, monkeypatch, caplog, secret, count
+):
+    with monkeypatch.context() as follower_environment:
+        follower_environment.setenv(VARIABLE, secret)
         for _ in range(2):
             with pytest.raises(ConfigError, match=f"host 0 does not have this host's {VARIABLE}"):
-                links.join("127.0.0.1", waiting[0], 1, count)
-    assert_a_follower_still_joins(*waiting)
+                links.join("127.0.0.1", waiting_leader[0], 1, count)
+    assert_a_follower_still_joins(*waiting_leader)
     assert caplog.text.count("turned away") == 1 and SECRET not in caplog.text.lower()
 
 
-def test_silence_and_garbage_neither_end_nor_block_the_leader(waiting):
-    """There are more strangers than the leader keeps open, and all stay connected while the follower joins."""
-    sayings = [b"", b"\0", b"GET / HTTP/1.1\r\n\r\n", b"tpu-serve host\n\1\0\0\0\3\0\0\0", b"\xff" * 5000]
+def test_silence_and_garbage_neither_end_nor_block_the_leader(waiting_leader):
+    """More outsiders connect than the leader keeps open, and all stay connected while the follower joins."""
+    payloads = [b"", b"\0", b"GET / HTTP/1.1\r\n\r\n", b"tpu-serve host\n\1\0\0\0\3\0\0\0", b"\xff" * 5000]
     with ExitStack() as stack:
-        strangers = []
-        for saying in sayings * 70:
-            strangers.append(stack.enter_context(socket.create_connection(("127.0.0.1", waiting[0]))))
-            strangers[-1].sendall(saying)
-        socket.create_connection(("127.0.0.1", waiting[0])).close()
-        assert_a_follower_still_joins(*waiting)
-        assert not any(b"a prompt" in heard_by(stranger) for stranger in strangers)
+        outsiders = []
+        for payload in payloads * 70:
+            outsiders.append(stack.enter_context(socket.create_connection(("127.0.0.1", waiting_leader[0]))))
+            outsiders[-1].sendall(payload)
+        socket.create_connection(("127.0.0.1", waiting_leader[0])).close()
+        assert_a_follower_still_joins(*waiting_leader)
+        assert not any(b"a prompt" in read_until_closed(outsider) for outsider in outsiders)
 
 
-def test_a_false_leader_gains_nothing_from_a_followers_answer(waiting):
-    """It repeats a real challenge, returns the follower's own proof, and then replays the answer to the real leader."""
-    address = ("127.0.0.1", waiting[0])
+def test_a_false_leader_gains_nothing_from_a_followers_answer(waiting_leader):
+    """The false leader relays a real challenge, reflects the follower's proof, and replays the answer to the leader."""
+    address = ("127.0.0.1", waiting_leader[0])
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(address) as first:
         joined = in_background(links.join, *listener.getsockname(), 1, 2)
         with listener.accept()[0] as follower:
@@ -212,11 +223,11 @@ def test_a_false_leader_gains_nothing_from_a_followers_answer(waiting):
     assert SECRET.encode() not in answer
     with socket.create_connection(address) as second:
         second.sendall(answer)
-        assert heard_by(second).endswith(bytes(32))
-    assert_a_follower_still_joins(*waiting)
+        assert read_until_closed(second).endswith(bytes(32))
+    assert_a_follower_still_joins(*waiting_leader)
 
 
-def test_a_follower_calls_again_if_it_is_dropped_but_not_if_another_program_answers():
+def test_a_follower_reconnects_if_it_is_dropped_but_not_if_another_program_answers():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(PATIENCE)
         joined = in_background(links.join, *listener.getsockname(), 1, 2)
@@ -228,13 +239,13 @@ def test_a_follower_calls_again_if_it_is_dropped_but_not_if_another_program_answ
 
 
 @pytest.mark.slow
-def test_an_idle_leader_notices_a_death_and_strangers_do_not_count(qwen):
+def test_an_idle_leader_notices_a_dead_follower_and_ignores_outsiders(qwen):
     port = free_ports()
     flags = [*SMALL, "-pp=2", f"--coordinator-address=127.0.0.1:{port}", "--num-processes=2"]
     with Server(qwen.folder, *flags, "--process-id=0", JAX_NUM_CPU_DEVICES="1") as leader:
         leader.logged("Waiting for 1 more host")
-        with socket.create_connection(("127.0.0.1", port + 1)) as stranger:
-            stranger.sendall(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n")
+        with socket.create_connection(("127.0.0.1", port + 1)) as outsider:
+            outsider.sendall(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n")
         with Follower(qwen.folder, *flags, "--process-id=1", JAX_NUM_CPU_DEVICES="1") as follower:
             assert leader.ready().client.generate([1], max_tokens=8, **GREEDY).choices[0].token_ids == qwen.greedy(
                 [1], 8
@@ -272,7 +283,7 @@ print("tokens", llm.generate(dict(prompt_token_ids=[1]), params)[0].outputs[0].t
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("edits", "flags", "named"),
+    ("edits", "flags", "message"),
     [
         ({}, ["--block-size=8"], "block_size is None on host 0, but 8 on host 1"),
         (dict(config=lambda c: c.update(rms_norm_eps=0.5)), [], "rms_norm_eps is 0.0001 on host 0, but 0.5 on host 1"),
@@ -281,8 +292,8 @@ print("tokens", llm.generate(dict(prompt_token_ids=[1]), params)[0].outputs[0].t
         ({}, ["--num-processes=3"], "num_processes is 2 on host 0, but 3 on host 1"),
     ],
 )
-def test_hosts_that_disagree_all_say_so(qwen, tmp_path, edits, flags, named):
+def test_hosts_that_disagree_all_say_so(qwen, tmp_path, edits, flags, message):
     with group((qwen, "-tp=2"), (qwen.edited(tmp_path / "copy", **edits), "-tp=2", *flags)) as hosts:
         assert statuses(hosts) == [2, 2]
         for host in hosts:
-            assert named in host.log.splitlines()[-1] and "Traceback" not in host.log
+            assert message in host.log.splitlines()[-1] and "Traceback" not in host.log

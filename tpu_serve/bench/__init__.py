@@ -1,1 +1,1 @@
-"""Loads a running server, and measures what its clients see."""
+"""The load generator behind `tpu-serve bench`. It measures a running server as its clients see it."""

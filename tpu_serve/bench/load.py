@@ -1,4 +1,4 @@
-"""Sends the requests and times the pieces of their answers."""
+"""Sends the benchmark's requests, and times the chunks of their responses."""
 
 import asyncio
 import itertools
@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tpu_serve.bench.clients import BenchClient, CallFailed, connect
 from tpu_serve.bench.config import BenchConfig
-from tpu_serve.bench.targets import CallFailed, Target, connect
 
-# Prompts are drawn from its tokens, which every server can name and every model has.
+# Prompts are random sequences of this text's tokens. The server tokenizes it, so the ids are valid for any model.
 WORDS = """The harbour dries out twice a day, and at low water the boats lie on their sides in the mud. Six hours later
 there are 4 metres over the same ground. def height(hours): return sum(a * cos(w * hours - p) for a, w, p in terms)
 Why does the wind from the sea raise it? People in the lowest street carry their furniture upstairs, again and again."""
@@ -22,21 +22,24 @@ PERCENTILES = (50, 90, 99)
 
 
 def make_prompts(vocabulary: Sequence[int], config: BenchConfig) -> list[list[int]]:
-    draws = random.Random(config.seed)
-    return [draws.choices(vocabulary, k=config.input_len) for _ in range(config.num_prompts)]
+    """Returns random prompts made of the token ids in `vocabulary`."""
+    rng = random.Random(config.seed)
+    return [rng.choices(vocabulary, k=config.input_len) for _ in range(config.num_prompts)]
 
 
 async def run(url: str, config: BenchConfig) -> dict[str, Any]:
-    places, draws = asyncio.Semaphore(config.max_concurrency), random.Random(config.seed)
-    timelines: list[list[float]] = []  # when a request was sent, then when each piece came
+    """Runs the benchmark against the server at `url`, and returns the report."""
+    concurrency, rng = asyncio.Semaphore(config.max_concurrency), random.Random(config.seed)
+    # For each completed request: the time when it was sent, and then the time when each chunk arrived.
+    timelines: list[list[float]] = []
     failures: Counter[str] = Counter()
 
-    async def send(target: Target, prompt: list[int], delay: float) -> None:
+    async def send(client: BenchClient, prompt: list[int], delay: float) -> None:
         await asyncio.sleep(delay)
-        async with places:
+        async with concurrency:
             times, tokens = [time.perf_counter()], 0
             try:
-                async for tokens in target.complete(prompt, config.output_len):  # noqa: B007
+                async for tokens in client.complete(prompt, config.output_len):  # noqa: B007
                     times.append(time.perf_counter())
                 if tokens != config.output_len:
                     raise CallFailed(f"a completion ended after {tokens} of {config.output_len} tokens")
@@ -44,13 +47,13 @@ async def run(url: str, config: BenchConfig) -> dict[str, Any]:
             except CallFailed as error:
                 failures[str(error)] += 1
 
-    async with connect(url, config.api_key, config.ssl_ca_certs) as target:
-        prompts = make_prompts(await target.tokenize(WORDS), config)
-        gaps = (draws.expovariate(config.request_rate) if config.request_rate else 0 for _ in prompts[1:])
-        async with target.traced() if config.profile else nullcontext():
-            began = time.perf_counter()
-            await asyncio.gather(*map(send, itertools.repeat(target), prompts, itertools.accumulate(gaps, initial=0)))
-            seconds = time.perf_counter() - began
+    async with connect(url, config.api_key, config.ssl_ca_certs) as client:
+        prompts = make_prompts(await client.tokenize(WORDS), config)
+        gaps = (rng.expovariate(config.request_rate) if config.request_rate else 0 for _ in prompts[1:])
+        async with client.profiling() if config.profile else nullcontext():
+            start = time.perf_counter()
+            await asyncio.gather(*map(send, itertools.repeat(client), prompts, itertools.accumulate(gaps, initial=0)))
+            seconds = time.perf_counter() - start
     return {
         "completed": len(timelines),
         "failures": dict(failures),
@@ -65,4 +68,5 @@ async def run(url: str, config: BenchConfig) -> dict[str, Any]:
 
 
 def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
-    return {f"p{share}": 1000 * float(np.percentile(seconds, share)) for share in PERCENTILES if seconds}
+    """Returns the percentiles in milliseconds, or nothing if there are no measurements."""
+    return {f"p{percentile}": 1000 * float(np.percentile(seconds, percentile)) for percentile in PERCENTILES if seconds}

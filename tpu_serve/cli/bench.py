@@ -14,7 +14,7 @@ from tpu_serve.validation import reported_as
 
 
 def bench(arguments: argparse.Namespace) -> int:
-    """Load a running server, and report its throughput and latencies."""
+    """Benchmark a running server, and report its throughput and latencies."""
     from tpu_serve.bench import load
 
     settings = given(arguments, BenchConfig)
@@ -30,16 +30,16 @@ def bench(arguments: argparse.Namespace) -> int:
 
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
-    where = "http://127.0.0.1:8000 unless given; grpc://127.0.0.1:50051 is gRPC, and https and grpcs are TLS."
-    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help=where)
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    url_help = "The server's URL: http://, grpc:// or, with TLS, https:// or grpcs://. Default: %(default)s."
+    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help=url_help)
+    parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
     add_flags(parser, "load", BenchConfig)
 
 
 def _table(report: dict[str, Any]) -> str:
     def row(name: str, value: Any) -> str:
         if isinstance(value, dict):
-            return f"{name:26}" + "".join(f"{share:>6}{figure:9.1f}" for share, figure in value.items())
+            return f"{name:26}" + "".join(f"{percentile:>6}{latency:9.1f}" for percentile, latency in value.items())
         return f"{name:26}{value:15.{0 if isinstance(value, int) else 2}f}"
 
     return "\n".join(row(name.replace("_", " "), value) for name, value in report.items() if name != "failures")

@@ -1,4 +1,4 @@
-"""Command-line flags, made from the fields of the settings, so that the two cannot drift apart."""
+"""Generates command-line flags from the fields of the config classes, so that the two cannot drift apart."""
 
 import argparse
 import json
@@ -14,11 +14,11 @@ from pydantic import BaseModel
 
 from tpu_serve.config import EngineConfig, parse_partition
 
-Reader = dict[str, Any]  # options of `add_argument`
+FlagOptions = dict[str, Any]  # keyword arguments of `add_argument`
 
-SEVERAL: Reader = {"nargs": "+", "action": "extend"}
-SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
-MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
+SEVERAL: FlagOptions = {"nargs": "+", "action": "extend"}  # for a flag that takes a list of values
+SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+SUFFIX_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 
 
 def add_flags(
@@ -26,34 +26,44 @@ def add_flags(
     title: str,
     settings: type[BaseModel],
     omit: Collection[str] = (),
-    readers: Mapping[str, Reader] = {},
+    readers: Mapping[str, FlagOptions] = {},
 ) -> None:
+    """Adds a group with one flag for each field of `settings`. The field's docstring becomes the help text.
+
+    A flag's parsing follows from the field's type, and `readers` overrides it by field name. A flag that is not given
+    is absent from the parsed arguments, so that the field keeps its own default.
+    """
     group = parser.add_argument_group(title)
     for name, field in settings.model_fields.items():
         if name not in omit:
-            flags = [f"--{name.replace('_', '-')}", *SHORT.get(name, [])]
-            reader = _reader(field.annotation) | readers.get(name, {})
-            group.add_argument(*flags, default=argparse.SUPPRESS, help=field.description, **reader)
+            flags = [f"--{name.replace('_', '-')}", *SHORT_FLAGS.get(name, [])]
+            options = _options_for(field.annotation) | readers.get(name, {})
+            group.add_argument(*flags, default=argparse.SUPPRESS, help=field.description, **options)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    fitting = {"type": lambda text: None if text in ("auto", "-1") else _integer(text)}
+    auto_or_integer = {"type": lambda text: None if text in ("auto", "-1") else _integer(text)}
     partition = {"type": _partition, "action": "store", "metavar": "N,N,..."}
-    readers = {"max_model_len": fitting, "allowed_media_domains": SEVERAL, "pipeline_partition": partition}
+    readers = {"max_model_len": auto_or_integer, "allowed_media_domains": SEVERAL, "pipeline_partition": partition}
     add_flags(parser, "engine", EngineConfig, omit=["enable_return_routed_experts"], readers=readers)
 
 
-def json_value() -> Reader:
+def json_value() -> FlagOptions:
+    """Returns the options of a flag whose value is JSON."""
     return {"type": _json, "metavar": "JSON", "action": "store"}
 
 
 def given(arguments: argparse.Namespace, settings: type[BaseModel]) -> dict[str, Any]:
+    """Returns the fields of `settings` that were set on the command line."""
     return {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
 
 
-def in_plain_spelling(words: list[str]) -> Iterator[str]:
-    """vLLM takes --max_model_len for --max-model-len, and --flag.key 1 for --flag '{"key": 1}'."""
-    remaining = iter(words)
+def normalize_flags(argv: list[str]) -> Iterator[str]:
+    """Rewrites vLLM's alternative spellings of flags into the form that argparse knows.
+
+    `--max_model_len` becomes `--max-model-len`, and `--flag.key 1` becomes `--flag={"key": 1}`.
+    """
+    remaining = iter(argv)
     for word in remaining:
         if not (match := re.fullmatch(r"(--[\w-]+)(?:\.(\w+))?(=.*)?", word, re.DOTALL)):
             yield word
@@ -67,36 +77,40 @@ def in_plain_spelling(words: list[str]) -> Iterator[str]:
         yield flag + value
 
 
-class _Merge(argparse.Action):
+class _MergeJson(argparse.Action):
+    """Merges the JSON objects of a flag that is given several times."""
+
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: Any = None) -> None:
         if not isinstance(value, dict):
             parser.error(f"{flag} takes a JSON object")
         setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | value)
 
 
-def _reader(annotation: Any) -> Reader:
-    kind = _bare(annotation)
+def _options_for(annotation: Any) -> FlagOptions:
+    """Returns the argparse options that parse a value of this type."""
+    kind = _base_type(annotation)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if get_origin(kind) is Literal:  # the settings check the value
+    if get_origin(kind) is Literal:  # the config class validates the value
         return {"metavar": "{" + ",".join(get_args(kind)) + "}"}
     if get_origin(kind) is list:
-        return _reader(get_args(kind)[0]) | {"action": "append"}
+        return _options_for(get_args(kind)[0]) | {"action": "append"}
     if get_origin(kind) is dict or is_dataclass(kind) or issubclass(kind, BaseModel):
-        return json_value() | {"action": _Merge}
+        return json_value() | {"action": _MergeJson}
     return {"type": _integer if kind is int else kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
 
 
-def _bare(annotation: Any) -> Any:
-    """The type without its constraints and its `| None`."""
+def _base_type(annotation: Any) -> Any:
+    """Returns the type without its constraints and without `| None`."""
     wrapped = get_origin(annotation) in (Annotated, Union, types.UnionType)
-    return _bare(get_args(annotation)[0]) if wrapped else annotation
+    return _base_type(get_args(annotation)[0]) if wrapped else annotation
 
 
 def _integer(text: str) -> int:
+    """Parses an integer with an optional suffix, such as 4k (4000) or 4K (4096)."""
     if not (match := re.fullmatch(r"(-?\d{1,30}(?:\.\d{1,9}(?=[kmgKMG]))?)([kmgKMG]?)", text)):
         raise argparse.ArgumentTypeError(f"expected a whole number, such as 4096 or 4K, but got {text!r}")
-    return int(Fraction(match[1]) * MULTIPLES[match[2]])
+    return int(Fraction(match[1]) * SUFFIX_MULTIPLIERS[match[2]])
 
 
 def _partition(text: str) -> list[int]:

@@ -10,10 +10,10 @@ from tpu_serve.errors import ConfigError
 
 
 def plan(arguments: argparse.Namespace) -> int:
-    """Say whether a model fits some hardware, and how it would run. It needs neither the weights nor the hardware."""
+    """Report whether a model fits some hardware and how it would run, without the weights or the hardware."""
     config = engine_config(given(arguments, EngineConfig))
     if arguments.target is not None:
-        os.environ["JAX_PLATFORMS"] = "cpu"  # it must not take an accelerator from a server
+        os.environ["JAX_PLATFORMS"] = "cpu"  # planning for a target must not take an accelerator from a server
     from tpu_serve.planning.forecast import forecast
 
     report = forecast(arguments.model, config, arguments.target, arguments.compile)
@@ -27,9 +27,13 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder with a config.json."
     )
-    parser.add_argument("--target", metavar="NAME", help="As v6e:2x2, v6e-4 or h100:4. Unset, this host's own devices.")
     parser.add_argument(
-        "--compile", action="store_true", help="Build every program, and report the compiler's figures."
+        "--target",
+        metavar="NAME",
+        help="The hardware to plan for, such as v6e:2x2, v6e-4 or h100:4. Default: this host's devices.",
     )
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument(
+        "--compile", action="store_true", help="Compile every program, and report the compiler's own figures."
+    )
+    parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
     add_engine_flags(parser)

@@ -1,7 +1,8 @@
-"""How signals end a command.
+"""Signal handlers that end a command reliably.
 
-Python's way, an exception at whatever line is running, is unreliable. It crashes extension modules that are being
-imported, and it is discarded in finalizers and in the callback that JAX adds to every garbage collection.
+Python's default, raising an exception at whatever line is running, is unreliable. It crashes extension modules that are
+being imported, and the exception is discarded in finalizers and in the callback that JAX adds to every garbage
+collection.
 """
 
 import os
@@ -9,24 +10,29 @@ import signal
 import sys
 import threading
 
-INTERRUPTED = 130
+INTERRUPTED = 130  # the shell's exit status for a command ended by Ctrl-C
 RETRY_SECONDS = 0.05
 
 
 def exit_on(number: signal.Signals, status: int) -> None:
-    """Ends the process at once. The default action would not do: a container's first process has none."""
+    """Makes a signal end the process immediately with this exit status.
+
+    The signal's default action is not enough, because a container's first process has no default actions.
+    """
     if not _in_background(number):
         signal.signal(number, lambda *_: os._exit(status))
 
 
 def unwind_on_signals() -> None:
-    """For work that must clean up, once its imports are done: raises `KeyboardInterrupt`, again if it is discarded.
+    """Makes SIGINT and SIGTERM raise `KeyboardInterrupt`, and raises it again if Python discards it.
 
-    Other discarded exceptions are not shown: TensorStore's callbacks would each repeat a failure.
+    Use it for work that must clean up, and only once the imports are done. Other discarded exceptions are hidden,
+    because each of TensorStore's callbacks would report the same failure.
     """
 
     def on_discarded(discarded: "sys.UnraisableHookArgs") -> None:
-        if discarded.exc_type is KeyboardInterrupt:  # raised from here, it would be discarded again
+        # Raising it from this hook would discard it again, so a timer sends a new signal.
+        if discarded.exc_type is KeyboardInterrupt:
             retry = threading.Timer(RETRY_SECONDS, os.kill, (os.getpid(), signal.SIGTERM))
             retry.daemon = True
             retry.start()
@@ -38,5 +44,5 @@ def unwind_on_signals() -> None:
 
 
 def _in_background(number: signal.Signals) -> bool:
-    """A shell has its background jobs ignore Ctrl-C."""
+    """Returns whether this is Ctrl-C in a background job, which the shell has told to ignore it."""
     return number == signal.SIGINT and signal.getsignal(number) == signal.SIG_IGN

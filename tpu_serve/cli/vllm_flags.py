@@ -1,4 +1,4 @@
-"""Flags of `vllm serve` that are no settings here. Each is ignored with its reason, or refused with an alternative."""
+"""Flags of `vllm serve` that tpu-serve does not have. Each is ignored with a reason, or refused with an alternative."""
 
 import argparse
 import logging
@@ -6,7 +6,8 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-# A flag that ends in = takes a value. A switch also has its --no- form.
+# Maps flags to the reason why they are ignored. In both tables, a flag that ends in = takes a value, and any other flag
+# also has a --no- form.
 IGNORED = {
     "--swap-space=": "a preempted sequence is recomputed, never swapped out",
     "--max-seq-len-to-capture= --max-cudagraph-capture-size=": "there are no CUDA graphs to capture",
@@ -29,7 +30,7 @@ IGNORED = {
     "--grpc": "gRPC is always served, on --grpc-port",
     "--device=": "JAX finds the devices; JAX_PLATFORMS chooses among them",
 }
-# With the values that ask for nothing, and so are accepted.
+# Maps flags to the values that are accepted because they change nothing, and to the advice given for any other value.
 REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--nnodes=": (("1",), "use --num-processes"),
     "--node-rank=": (("0",), "use --process-id"),
@@ -56,7 +57,8 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--additional-config=": ((), "each setting has a flag; see --quantization and --tensor-parallel-size"),
     "--config=": ((), "give the file's settings as flags"),
 }
-STORED_FORMATS = (
+# Values of vLLM's --quantization that name a checkpoint's format. They are ignored, since its config gives the format.
+CHECKPOINT_FORMATS = (
     "compressed-tensors",
     "awq",
     "awq_marlin",
@@ -70,20 +72,24 @@ STORED_FORMATS = (
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the ignored and the refused flags to the parser, hidden from --help."""
     parser.set_defaults(ignored=())
     for table, action in ((IGNORED, _Ignore), (REFUSED, _Refuse)):
-        for flags, verdict in table.items():
+        for flags, explanation in table.items():
             for flag in flags.split():
                 name, takes_value, _ = flag.partition("=")
                 names = [name] if takes_value else [name, f"--no-{name[2:]}"]
                 hidden: dict[str, Any] = {"dest": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-                parser.add_argument(*names, action=action, nargs=None if takes_value else 0, const=verdict, **hidden)
+                parser.add_argument(
+                    *names, action=action, nargs=None if takes_value else 0, const=explanation, **hidden
+                )
 
 
 def report_ignored(arguments: argparse.Namespace) -> None:
+    """Logs a warning for each ignored flag, and drops a --quantization that only names a checkpoint's format."""
     for flag, reason in dict(arguments.ignored).items():
         logger.warning("%s is ignored: %s.", flag, reason)
-    if getattr(arguments, "quantization", None) in STORED_FORMATS:
+    if getattr(arguments, "quantization", None) in CHECKPOINT_FORMATS:
         logger.warning("--quantization %s is ignored: a checkpoint's format is in its config.", arguments.quantization)
         del arguments.quantization
 
@@ -95,7 +101,7 @@ class _Ignore(argparse.Action):
 
 class _Refuse(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: Any = None) -> None:
-        harmless, alternative = self.const
-        if value not in harmless and not flag.startswith("--no-"):
-            other_than = f" with a value other than {' or '.join(harmless)}" if harmless else ""
+        accepted, alternative = self.const
+        if value not in accepted and not flag.startswith("--no-"):
+            other_than = f" with a value other than {' or '.join(accepted)}" if accepted else ""
             parser.error(f"{flag} is not supported{other_than}; {alternative}")

@@ -1,1 +1,1 @@
-"""The accelerators that are known, and those that this machine has."""
+"""The specifications of known accelerators, and the discovery of those on this machine."""

@@ -1,4 +1,8 @@
-"""NVIDIA GPUs. The kernels need only what a device says of itself; the table serves plans for cards that are absent."""
+"""The specifications of NVIDIA GPUs.
+
+The kernels need only the properties that a device reports about itself, so they also run on GPUs that are not in
+`CARDS`. The table lets `tpu-serve plan` target a GPU that this machine does not have.
+"""
 
 from dataclasses import dataclass
 
@@ -7,11 +11,13 @@ KIB, GIB = 2**10, 2**30
 
 @dataclass(frozen=True)
 class Card:
+    """One model of NVIDIA GPU."""
+
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # the CUDA compute capability
     cores: int  # streaming multiprocessors
-    shared_bytes: int  # the most shared memory that a kernel may ask for
-    hbm_gib: float = 0  # this and the rest are known only for the cards in the table
+    shared_bytes: int  # the maximum shared memory that a kernel may request
+    hbm_gib: float = 0  # this field and those below are known only for the GPUs in CARDS
     hbm_gb_per_second: float = 0
     bfloat16_teraflops: float = 0
 
@@ -21,7 +27,7 @@ class Card:
 
     @property
     def has_kernels(self) -> bool:
-        """Triton uses tensor cores from Ampere on."""
+        """Whether the Pallas GPU kernels run on it. Triton uses tensor cores only from Ampere on."""
         return self.capability >= (8, 0)
 
     @property
@@ -30,11 +36,16 @@ class Card:
 
     @property
     def has_tensor_memory(self) -> bool:
+        """Whether matmuls accumulate in Blackwell's tensor memory."""
         return self.capability[0] in (10, 11)
 
     @property
     def fast_8bit(self) -> tuple[str, ...]:
-        """On Hopper, Pallas cannot allow the imprecise sums of FP8 tensor cores, so Triton widens to float16."""
+        """The 8-bit dtypes that the kernels multiply natively on tensor cores.
+
+        FP8 is left out on Hopper. Its FP8 tensor cores accumulate imprecisely, and Pallas has no way to permit that, so
+        Triton widens the operands to float16.
+        """
         return ("int8", "float8_e4m3fn") if self.has_fp8 and self.capability != (9, 0) else ("int8",)
 
 

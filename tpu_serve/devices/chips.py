@@ -1,18 +1,20 @@
-"""The TPUs that the kernels know, a row each. Figures are those of one JAX device: a v7x chip is two."""
+"""The specifications of the TPU generations that the kernels support."""
 
 from dataclasses import dataclass
 
 MIB, GIB = 2**20, 2**30
 LANES = 128  # the width of a vector register, and so of a tile in memory
-SUBLANES = 8
-SMEM_BYTES = MIB
+SUBLANES = 8  # the height of a vector register, in 32-bit rows
+SMEM_BYTES = MIB  # the size of scalar memory
 
 
 @dataclass(frozen=True)
 class Chip:
+    """One TPU generation. The figures are for one JAX device; a v7x chip appears as two devices."""
+
     name: str
-    device_kinds: tuple[str, ...]
-    hbm_gib: float  # what the compiler lets programs use
+    device_kinds: tuple[str, ...]  # the values of JAX's `device_kind` for this chip
+    hbm_gib: float  # the part of HBM that the compiler lets programs use
     hbm_gb_per_second: float
     bfloat16_teraflops: float
     vmem_bytes: int

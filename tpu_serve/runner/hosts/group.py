@@ -1,8 +1,8 @@
-"""A group of hosts: they agree, the leader gives orders, and they end together. For a host alone, it does nothing.
+"""Coordinates the hosts that run one model. Host 0, the leader, schedules; the followers run the calls that it sends.
 
-Orders go over links of our own, not through a collective, in which an idle group would time out. A thread reads each
-link, so a host that dies is noticed at once, even from within a collective. One that only falls silent is left to the
-heartbeat of `jax.distributed`, which ends every process.
+The calls travel over TCP connections (links.py) and not through a collective, which would time out while the group is
+idle. A thread reads each connection, so a host that dies is noticed immediately, even during a collective. A host that
+hangs without closing its connection is left to the heartbeat of `jax.distributed`, which ends every process.
 """
 
 import atexit
@@ -28,100 +28,122 @@ from tpu_serve.runner.hosts import links
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 30
-EXIT_SECONDS = 5  # for a refusal to be reported, or for the leader to tell its callers
+# After a failure, the process has this long to report a configuration error or, on the leader, to notify its clients.
+EXIT_SECONDS = 5
 
 
 class Hosts:
+    """This process's membership in the group of hosts. With a single host, there is nothing to coordinate.
+
+    The constructor blocks until all hosts have connected.
+    """
+
     def __init__(self, config: EngineConfig) -> None:
-        """Waits until all are there."""
         self.index, self._config = config.process_id or 0, config
         self.failure: TpuServeError | None = None
-        self.leaving = False  # a follower has been told to stop
+        self.leaving = False  # set on the leader when a follower has received a signal to stop
         self._links: dict[int, links.Link] = {}
-        self._ended, self._uses_jax = threading.Lock(), False  # whoever takes the lock says how the group ends
+        # `_ended` is acquired once and never released. The thread that gets it decides how the group ends.
+        self._ended, self._uses_jax = threading.Lock(), False
         if config.num_processes > 1:
             host, port = config.coordinator
             if self.index:
                 self._links = {0: links.join(host, port + 1, self.index, config.num_processes)}
             else:
-                links.listen(host, port).close()  # JAX would crash, were it taken
-                self._links = links.gather(host, port + 1, config.num_processes)
+                links.listen(host, port).close()  # checks that the port is free, or JAX would crash
+                self._links = links.accept_followers(host, port + 1, config.num_processes)
         self._inboxes: dict[int, queue.SimpleQueue[Any]] = {index: queue.SimpleQueue() for index in self._links}
         for index in self._links:
-            threading.Thread(target=self._listen, args=(index,), name=f"host {index}", daemon=True).start()
+            threading.Thread(target=self._read_link, args=(index,), name=f"host {index}", daemon=True).start()
 
     @property
     def several(self) -> bool:
+        """Whether the group has more than one host."""
         return bool(self._links)
 
     def agree(self, facts: Mapping[str, Any]) -> None:
-        """Waits for all. If a fact differs on some host, each refuses to start."""
-        ours = {name: str(value) for name, value in facts.items()}
+        """Waits for all hosts, and compares their `facts`. If any value differs, every host raises `ConfigError`."""
+        local = {name: str(value) for name, value in facts.items()}
         if self.index:
-            self.send(["facts", ours])
+            self.send(["facts", local])
             self._receive(0)
             return
         for index in sorted(self._links):
-            theirs = self._receive(index)[1]
-            if differing := [name for name, value in ours.items() if theirs.get(name) != value]:
-                each = (
-                    f"{name} is {ours[name]} on host 0, but {theirs.get(name)} on host {index}" for name in differing
+            remote = self._receive(index)[1]
+            if differing := [name for name, value in local.items() if remote.get(name) != value]:
+                differences = (
+                    f"{name} is {local[name]} on host 0, but {remote.get(name)} on host {index}" for name in differing
                 )
-                raise self._fail(ConfigError(f"the hosts disagree: {'; '.join(each)}"))
+                raise self._fail(ConfigError(f"the hosts disagree: {'; '.join(differences)}"))
         self.send(["agreed"])
 
     def find_hardware(self) -> Hardware:
+        """Starts `jax.distributed`, and returns the devices of all hosts with the smallest memory limit of any."""
         if not self.several:
             return find_hardware(self._config)
         keep_libtpu_offline()
         self._uses_jax = True
         if not jax.distributed.is_initialized():
-            self._start_jax()
-        atexit.register(self._at_exit)  # before JAX's own handler, which waits for the others
-        alone = find_hardware(self._config)  # all must start their back ends together, before any waits for a message
+            self._init_jax_distributed()
+        # This runs before JAX's own exit handler, which waits for the other hosts.
+        atexit.register(self._at_exit)
+        # All hosts must start their back ends together, before any of them waits for a message.
+        this_host = find_hardware(self._config)
         if self.index:
-            self.send(["memory", alone.memory, alone.limit and list(alone.limit)])
+            self.send(["memory", this_host.memory, this_host.limit and list(this_host.limit)])
             _, leader, memory, limit = self._receive(0)
         else:
-            leader = alone.devices[0].process_index  # a TPU numbers its hosts by their place in the slice
-            each = [(alone.memory, alone.limit), *(self._receive(index)[1:] for index in sorted(self._links))]
-            memory = min((memory for memory, _ in each if memory), default=None)  # all must make the same plan
-            limit = min((Limit(*limit) for _, limit in each if limit), default=None)
+            # This need not be 0, because TPU hosts are numbered by their position in the slice.
+            leader = this_host.devices[0].process_index
+            per_host = [
+                (this_host.memory, this_host.limit),
+                *(self._receive(index)[1:] for index in sorted(self._links)),
+            ]
+            # All hosts use the minimum, because they must make the same plan.
+            memory = min((memory for memory, _ in per_host if memory), default=None)
+            limit = min((Limit(*limit) for _, limit in per_host if limit), default=None)
             self.send(["leader", leader, memory, limit and list(limit)])
         return replace(find_hardware(self._config, leader), memory=memory, limit=limit and Limit(*limit))
 
     def send(self, message: list[Any]) -> None:
-        """From the leader to all, or from a follower to the leader."""
+        """Sends a message from the leader to all followers, or from a follower to the leader."""
         if self.failure:
             raise self.failure
-        self._tell(message)
+        self._send_to_peers(message)
 
     def orders(self) -> Iterator[list[Any]]:
+        """On a follower, yields the calls that the leader sends, until the leader closes the group."""
         while (order := self._receive(0)) != ["close"]:
             yield order
 
     def ask_to_leave(self) -> None:
-        self._tell(["leaving"])
+        """On a follower, asks the leader to drain its requests and shut the group down."""
+        self._send_to_peers(["leaving"])
 
     def close(self) -> None:
+        """Tells the other hosts that the group is ending normally, unless it has already ended."""
         if self._ended.acquire(blocking=False):
-            self._tell(["close"])
+            self._send_to_peers(["close"])
 
     def leave(self) -> None:
-        """Lets the others exit while this process goes on. JAX would hold them, and after a while abort all."""
+        """Shuts down `jax.distributed`, so that the other hosts can exit while this process keeps running.
+
+        Otherwise JAX would make them wait for this process, and eventually abort all of them.
+        """
         if self._uses_jax and not self.failure:
             jax.distributed.shutdown()
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
+        """Returns a context in which any exception ends the whole group."""
         try:
             yield
         except BaseException as error:
             if self.several:
-                self._report(error)
+                self._fail_with_local_error(error)
             raise
 
-    def _start_jax(self) -> None:
+    def _init_jax_distributed(self) -> None:
         host, port = self._config.coordinator
         jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
         try:
@@ -136,7 +158,7 @@ class Hosts:
         except RuntimeError as error:
             raise ConfigError(f"the hosts cannot be joined: {error}") from None
 
-    def _tell(self, message: list[Any]) -> None:
+    def _send_to_peers(self, message: list[Any]) -> None:
         if self.several:
             encoded = links.encode(message)
             for link in self._links.values():
@@ -148,7 +170,8 @@ class Hosts:
             raise self.failure
         return message  # type: ignore[return-value]
 
-    def _listen(self, index: int) -> None:
+    def _read_link(self, index: int) -> None:
+        """Runs on a thread: handles one host's control messages, and queues the rest for `_receive`."""
         while message := self._links[index].receive():
             match message:
                 case ["refused", reason]:
@@ -164,31 +187,33 @@ class Hosts:
                     self._inboxes[index].put(message)
         self._fail(HostError(f"host {index} is gone"))
 
-    def _report(self, error: BaseException) -> None:
+    def _fail_with_local_error(self, error: BaseException) -> None:
         if isinstance(error, TpuServeError):
             self._fail(ConfigError(f"host {self.index}: {error}"))
         else:
             self._fail(HostError(f"host {self.index} has failed: {error!r}"))
 
     def _fail(self, failure: TpuServeError) -> TpuServeError:
+        """Ends the group with this failure unless it has already ended, and returns the failure to raise."""
         if self._ended.acquire(blocking=False):
-            self.failure, is_refusal = failure, isinstance(failure, ConfigError)
-            if not is_refusal:
+            self.failure, is_config_error = failure, isinstance(failure, ConfigError)
+            if not is_config_error:
                 logger.error("The group is ending: %s.", failure)
-            if self._uses_jax:  # where a thread may wait for ever, and so may the interpreter's exit
+            # A thread may be stuck in a collective forever, and so may the interpreter's exit.
+            if self._uses_jax:
                 timer = threading.Timer(EXIT_SECONDS, _exit, (failure,))
                 timer.daemon = True
                 timer.start()
             for inbox in self._inboxes.values():
                 inbox.put(None)
-            self._tell(["refused" if is_refusal else "failed", str(failure)])
-            if self._uses_jax and self.index and not is_refusal:  # a follower has no callers to tell
+            self._send_to_peers(["refused" if is_config_error else "failed", str(failure)])
+            if self._uses_jax and self.index and not is_config_error:  # a follower has no clients to notify
                 _exit(failure)
         return self.failure or failure
 
     def _at_exit(self) -> None:
         if uncaught := getattr(sys, "last_value", None):
-            self._report(uncaught)
+            self._fail_with_local_error(uncaught)
         self.close()
 
 

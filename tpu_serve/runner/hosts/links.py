@@ -1,4 +1,4 @@
-"""The connections between the leader and each follower. A message is its length, then msgpack with numpy arrays."""
+"""The TCP connections between the leader and each follower."""
 
 import ipaddress
 import logging
@@ -13,36 +13,40 @@ from flax.serialization import msgpack_restore, msgpack_serialize
 
 from tpu_serve import ports
 from tpu_serve.errors import ConfigError, HostError
-from tpu_serve.runner.hosts.handshake import SECRET_VARIABLE, Reception, introduce
+from tpu_serve.runner.hosts.handshake import SECRET_VARIABLE, HandshakeServer, authenticate
 
 logger = logging.getLogger(__name__)
 
-JOIN_SECONDS = 900  # the others may still be waiting for a node, or pulling an image
+JOIN_SECONDS = 900  # other hosts may still be waiting for a node, or pulling a container image
 CONNECT_SECONDS, HANDSHAKE_SECONDS, RETRY_SECONDS = 5, 60, 0.2
-MIN_SECRET_BYTES = 16  # whoever overhears a handshake can try guesses at leisure
+MIN_SECRET_BYTES = 16  # an eavesdropper on a handshake can try guesses offline
 
 
 def encode(message: list[Any]) -> bytes:
+    """Frames a message as an 8-byte length followed by msgpack. The message may contain numpy arrays."""
     body = msgpack_serialize(message)
     return len(body).to_bytes(8, "little") + body
 
 
 class Link:
+    """An authenticated connection to another host. Any thread may send, and one thread receives."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or a firewall forgets an idle one
+        # Without keepalives, a firewall would drop an idle connection.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):
             for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
         self._connection, self._stream, self._sending = connection, connection.makefile("rb"), threading.RLock()
 
     def send(self, encoded: bytes) -> None:
-        with self._sending, suppress(OSError):  # whoever receives on this link learns of it
+        with self._sending, suppress(OSError):  # the receiving thread notices a broken connection
             self._connection.sendall(encoded)
 
     def receive(self) -> Any:
-        """None once the other end is gone."""
+        """Returns the next message, or None once the other host has disconnected."""
         with suppress(OSError):
             size = int.from_bytes(self._stream.read(8), "little")
             if size and len(body := self._stream.read(size)) == size:
@@ -53,7 +57,10 @@ class Link:
 
 
 def bind_address(host: str) -> str:
-    """A pod's own name may not resolve yet, so all but loopback means every interface."""
+    """Returns the address to listen on: a loopback address as it is, and all interfaces for any other host.
+
+    The host's name is not used because a pod's own name may not resolve yet.
+    """
     with suppress(ValueError):
         if ipaddress.ip_address(host).is_loopback:
             return host
@@ -64,23 +71,24 @@ def listen(host: str, port: int) -> socket.socket:
     return ports.listen(bind_address(host), port, "coordinator_address")
 
 
-def gather(host: str, port: int, count: int) -> dict[int, Link]:
-    """The leader's links, by process id."""
+def accept_followers(host: str, port: int, count: int) -> dict[int, Link]:
+    """On the leader, waits until all `count - 1` followers have joined, and returns their links by process id."""
     links: dict[int, Link] = {}
     secret, deadline = _secret(host), time.monotonic() + JOIN_SECONDS
-    with listen(host, port) as listener, closing(Reception(listener, secret)) as reception:
+    with listen(host, port) as listener, closing(HandshakeServer(listener, secret)) as handshakes:
         logger.info("Waiting for %d more host(s) on port %d.", count - 1, port)
         while missing := sorted(set(range(1, count)) - links.keys()):
             if time.monotonic() > deadline:
                 raise HostError(f"host(s) {', '.join(map(str, missing))} did not join within {JOIN_SECONDS} s")
-            for connection, index, their_count in reception.poll(timeout=1):
+            for connection, index, follower_count in handshakes.poll(timeout=1):
                 link = Link(connection)
-                if their_count != count:
-                    fault = f"num_processes is {count} on host 0, but {their_count} on host {index}"
-                    for each in (*links.values(), link):
-                        each.send(encode(["refused", fault]))
-                    raise ConfigError(fault)
-                if index in links:  # it may have been restarted; if not, the earlier one is there to hear this
+                if follower_count != count:
+                    problem = f"num_processes is {count} on host 0, but {follower_count} on host {index}"
+                    for peer in (*links.values(), link):
+                        peer.send(encode(["refused", problem]))
+                    raise ConfigError(problem)
+                # The follower may have restarted. If instead two hosts have this id, the earlier one is refused.
+                if index in links:
                     logger.warning("A second host has the process_id %d, and takes the place of the first.", index)
                     links[index].send(encode(["refused", f"two hosts have the process_id {index}"]))
                 links[index] = link
@@ -88,6 +96,7 @@ def gather(host: str, port: int, count: int) -> dict[int, Link]:
 
 
 def join(host: str, port: int, index: int, count: int) -> Link:
+    """On a follower, connects to the leader, retrying until the leader answers or the time runs out."""
     secret, deadline = _secret(host), time.monotonic() + JOIN_SECONDS
     logger.info("Joining host 0 at %s, port %d.", host, port)
     while True:
@@ -95,7 +104,7 @@ def join(host: str, port: int, index: int, count: int) -> Link:
             with ExitStack() as on_failure:
                 connection = on_failure.enter_context(socket.create_connection((host, port), CONNECT_SECONDS))
                 connection.settimeout(HANDSHAKE_SECONDS)
-                introduce(connection, secret, index, count)
+                authenticate(connection, secret, index, count)
                 on_failure.pop_all()
             return Link(connection)
         except OSError as error:
@@ -105,11 +114,14 @@ def join(host: str, port: int, index: int, count: int) -> Link:
 
 
 def _secret(host: str) -> bytes:
-    """It is a variable and not a setting, since settings appear in process lists, in plans and in errors."""
+    """Returns the group's secret, which may be empty only on loopback.
+
+    It is an environment variable and not a setting, because settings appear in process lists, plans and errors.
+    """
     secret = os.fsencode(os.environ.get(SECRET_VARIABLE, ""))
-    cure = f"set {SECRET_VARIABLE} to the same value on every host, such as the output of `openssl rand -hex 32`"
+    advice = f"set {SECRET_VARIABLE} to the same value on every host, such as the output of `openssl rand -hex 32`"
     if not secret and not ipaddress.ip_address(bind_address(host)).is_loopback:
-        raise ConfigError(f"hosts that meet at {host}, which is not a loopback address, need a shared secret; {cure}")
+        raise ConfigError(f"hosts that meet at {host}, which is not a loopback address, need a shared secret; {advice}")
     if 0 < len(secret) < MIN_SECRET_BYTES:
-        raise ConfigError(f"the group's secret must have at least {MIN_SECRET_BYTES} bytes; {cure}")
+        raise ConfigError(f"the group's secret must have at least {MIN_SECRET_BYTES} bytes; {advice}")
     return secret

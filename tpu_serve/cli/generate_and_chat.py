@@ -1,4 +1,4 @@
-"""The `generate` and `chat` commands. The model's text goes to stdout, and all else to stderr."""
+"""The `generate` and `chat` commands. The model's text goes to stdout, and everything else to stderr."""
 
 import argparse
 import re
@@ -20,54 +20,57 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    """Continue a prompt."""
-    llm, params = _start(arguments, GENERATE_MAX_TOKENS)
+    """Generate a completion of a prompt."""
+    llm, params = _load_model(arguments, GENERATE_MAX_TOKENS)
     for prompt in arguments.prompt:
         _print_completion(llm, prompt, params)
     return 0
 
 
 def chat(arguments: argparse.Namespace) -> int:
-    """Talk with a model, a line a turn, until the input ends."""
-    llm, params = _start(arguments, None)
+    """Chat with a model. Each line of input is one user message."""
+    llm, params = _load_model(arguments, None)
     messages = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
-    for line in arguments.prompt or _lines():
-        asked = [*messages, {"role": "user", "content": line}]
+    for line in arguments.prompt or _input_lines():
+        conversation = [*messages, {"role": "user", "content": line}]
         try:
-            answer = _print_completion(llm, llm.render_chat(asked), params)
+            answer = _print_completion(llm, llm.render_chat(conversation), params)
         except RequestError as error:
             if arguments.prompt or not sys.stdin.isatty():
                 raise
             print(f"error: {error}", file=sys.stderr)
         else:
-            messages = [*asked, {"role": "assistant", "content": answer}]
+            messages = [*conversation, {"role": "assistant", "content": answer}]
     return 0
 
 
-def _start(arguments: argparse.Namespace, max_tokens: int | None) -> tuple["LLM", SamplingParams]:
-    asked = {"max_tokens": max_tokens} | given(arguments, SamplingParams)
-    SamplingParams(**asked)  # a mistake shows before the model loads
+def _load_model(arguments: argparse.Namespace, max_tokens: int | None) -> tuple["LLM", SamplingParams]:
+    """Loads the model, and returns it with its default sampling parameters overridden by the flags."""
+    overrides = {"max_tokens": max_tokens} | given(arguments, SamplingParams)
+    SamplingParams(**overrides)  # validates the flags before the slow load
     settings = given(arguments, EngineConfig)
     if settings.get("skip_tokenizer_init"):
         raise RequestError("this command reads and writes text, so it cannot run with --skip-tokenizer-init")
     llm = tpu_serve.LLM(arguments.model, **settings)
-    return llm, SamplingParams(**dict(llm.get_default_sampling_params()) | asked)
+    return llm, SamplingParams(**dict(llm.get_default_sampling_params()) | overrides)
 
 
 def _print_completion(llm: "LLM", prompt: Any, params: SamplingParams) -> str:
+    """Streams a completion to stdout, and returns its text."""
     text = ""
     for output in llm.stream(prompt, params):
-        news = output.outputs[0]
-        text += news.text
+        delta = output.outputs[0]
+        text += delta.text
         # A model can be talked into printing escape sequences, which a terminal would obey.
-        print(CONTROL_CHARACTERS.sub("", news.text) if sys.stdout.isatty() else news.text, end="", flush=True)
-        if news.finish_reason == "error":
-            raise TpuServeError(news.stop_reason)
+        print(CONTROL_CHARACTERS.sub("", delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
+        if delta.finish_reason == "error":
+            raise TpuServeError(delta.stop_reason)
     print(flush=True)
     return text
 
 
-def _lines() -> Iterator[str]:
+def _input_lines() -> Iterator[str]:
+    """Yields the non-blank lines of stdin. On a terminal, it shows a prompt before each."""
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
@@ -85,11 +88,18 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_generate_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help="The text to continue.")
+    parser.add_argument(
+        "--prompt", action="append", required=True, metavar="TEXT", help="The text to complete. May be repeated."
+    )
     _add_shared_flags(parser)
 
 
 def add_chat_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", action="append", metavar="TEXT", help="Answer this, instead of reading input.")
+    parser.add_argument(
+        "--prompt",
+        action="append",
+        metavar="TEXT",
+        help="A user message to send instead of reading stdin. May be repeated.",
+    )
     parser.add_argument("--system-prompt", metavar="TEXT", help="The conversation's system message.")
     _add_shared_flags(parser)

@@ -1,4 +1,4 @@
-"""A server as the load sees it, over either protocol. The HTTP side asks for nothing that vLLM lacks."""
+"""The benchmark's HTTP and gRPC clients. The HTTP client uses only features that vLLM's server has too."""
 
 import json
 import ssl
@@ -19,39 +19,43 @@ GREEDY = {"temperature": 0.0, "ignore_eos": True}
 
 
 class CallFailed(TpuServeError):
-    """The server refused a call or broke it off, or cannot be reached."""
+    """The server refused or aborted a call, or cannot be reached."""
 
 
-class Target(Protocol):
+class BenchClient(Protocol):
+    """The calls that the benchmark makes, over either protocol."""
+
     async def tokenize(self, text: str) -> list[int]: ...
 
     def complete(self, prompt: list[int], tokens: int) -> AsyncIterator[int]:
-        """Yields the number of tokens so far, as each piece arrives."""
+        """Streams a greedy completion of `tokens` tokens, and yields the count so far as each chunk arrives."""
 
-    def traced(self) -> AbstractAsyncContextManager[None]: ...
+    def profiling(self) -> AbstractAsyncContextManager[None]:
+        """Returns a context within which the server records a trace."""
 
 
-def connect(url: str, api_key: str | None, ca_certs: str | None) -> AbstractAsyncContextManager[Target]:
+def connect(url: str, api_key: str | None, ca_certs: str | None) -> AbstractAsyncContextManager[BenchClient]:
+    """Returns a context that opens a client for the URL's protocol. `ca_certs` is the path of a PEM file."""
     scheme, separator, _ = url.partition("://")
-    kinds = {"http": _http, "https": _http, "grpc": _grpc, "grpcs": _grpc}
-    if not separator or scheme not in kinds:
-        raise ConfigError(f"the URL must begin with one of {', '.join(f'{kind}://' for kind in kinds)}")
+    connectors = {"http": _connect_http, "https": _connect_http, "grpc": _connect_grpc, "grpcs": _connect_grpc}
+    if not separator or scheme not in connectors:
+        raise ConfigError(f"the URL must begin with one of {', '.join(f'{name}://' for name in connectors)}")
     try:
-        authorities = None if ca_certs is None else Path(ca_certs).read_text()
-        ssl.create_default_context(cadata=authorities)
+        ca_pem = None if ca_certs is None else Path(ca_certs).read_text()
+        ssl.create_default_context(cadata=ca_pem)
     except (OSError, TypeError, ValueError) as error:
-        raise ConfigError(f"--ssl-ca-certs is no file of PEM certificates: {error}") from None
-    return kinds[scheme](url, {"authorization": f"Bearer {api_key}"} if api_key else {}, authorities)
+        raise ConfigError(f"--ssl-ca-certs is not a file of PEM certificates: {error}") from None
+    return connectors[scheme](url, {"authorization": f"Bearer {api_key}"} if api_key else {}, ca_pem)
 
 
 @asynccontextmanager
-async def _http(url: str, headers: dict[str, str], authorities: str | None) -> AsyncIterator[Target]:
-    connector = aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cadata=authorities))
+async def _connect_http(url: str, headers: dict[str, str], ca_pem: str | None) -> AsyncIterator[BenchClient]:
+    connector = aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cadata=ca_pem))
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
-        yield _Http(session, url.rstrip("/").removesuffix("/v1"))
+        yield _HttpClient(session, url.rstrip("/").removesuffix("/v1"))
 
 
-class _Http:
+class _HttpClient:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._url = session, url
 
@@ -60,8 +64,8 @@ class _Http:
             return (await response.json())["tokens"]
 
     async def complete(self, prompt: list[int], tokens: int) -> AsyncIterator[int]:
-        counted = {"include_usage": True, "continuous_usage_stats": True}
-        body = GREEDY | {"prompt": prompt, "max_tokens": tokens, "stream": True, "stream_options": counted}
+        stream_options = {"include_usage": True, "continuous_usage_stats": True}
+        body = GREEDY | {"prompt": prompt, "max_tokens": tokens, "stream": True, "stream_options": stream_options}
         async with self._post("/v1/completions", body) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
@@ -72,7 +76,7 @@ class _Http:
                         yield chunk["usage"]["completion_tokens"]
 
     @asynccontextmanager
-    async def traced(self) -> AsyncIterator[None]:
+    async def profiling(self) -> AsyncIterator[None]:
         async with self._post("/start_profile", {}):
             pass
         try:
@@ -93,18 +97,18 @@ class _Http:
 
 
 @asynccontextmanager
-async def _grpc(url: str, headers: dict[str, str], authorities: str | None) -> AsyncIterator[Target]:
+async def _connect_grpc(url: str, headers: dict[str, str], ca_pem: str | None) -> AsyncIterator[BenchClient]:
     parts = urlsplit(url)
     if parts.scheme == "grpcs":
-        credentials = grpc.ssl_channel_credentials(authorities.encode() if authorities else None)
+        credentials = grpc.ssl_channel_credentials(ca_pem.encode() if ca_pem else None)
         channel = grpc.aio.secure_channel(parts.netloc, credentials)
     else:
         channel = grpc.aio.insecure_channel(parts.netloc)
     async with channel:
-        yield _Grpc(InferenceStub(channel), tuple(headers.items()))
+        yield _GrpcClient(InferenceStub(channel), tuple(headers.items()))
 
 
-class _Grpc:
+class _GrpcClient:
     def __init__(self, stub: InferenceStub, metadata: tuple[tuple[str, str], ...]) -> None:
         self._stub, self._metadata = stub, metadata
 
@@ -113,7 +117,7 @@ class _Grpc:
         try:
             return list((await self._stub.Tokenize(request, metadata=self._metadata)).token_ids)
         except grpc.aio.AioRpcError as error:
-            raise _failed(error) from None
+            raise _call_failed(error) from None
 
     async def complete(self, prompt: list[int], tokens: int) -> AsyncIterator[int]:
         request = pb.GenerateRequest(prompt_token_ids={"ids": prompt}, sampling=GREEDY | {"max_tokens": tokens})
@@ -121,11 +125,11 @@ class _Grpc:
             async for response in self._stub.GenerateStream(request, metadata=self._metadata):
                 yield response.usage.completion_tokens
         except grpc.aio.AioRpcError as error:
-            raise _failed(error) from None
+            raise _call_failed(error) from None
 
-    def traced(self) -> AbstractAsyncContextManager[None]:
+    def profiling(self) -> AbstractAsyncContextManager[None]:
         raise ConfigError("--profile needs the server's HTTP URL")
 
 
-def _failed(error: grpc.aio.AioRpcError) -> CallFailed:
+def _call_failed(error: grpc.aio.AioRpcError) -> CallFailed:
     return CallFailed(f"{error.code().name}: {error.details()!r}")
