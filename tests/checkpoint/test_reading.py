@@ -99,7 +99,7 @@ def test_the_tasks_of_a_large_extent_run_side_by_side_on_one_copy(tmp_path, monk
 
 def test_matrices_that_are_larger_than_a_job(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "JOB_BYTES", 1000)
-    monkeypatch.setattr(sources, "VALUES_IN_A_TASK", 2**10)
+    monkeypatch.setattr(sources, "MAX_VALUES_PER_TASK", 2**10)
     model = tiny.write(tmp_path, "llama", stored=Gptq(4, 32, sym=False))
     assert tiny.errors(model, model.llm(), [12]).max() < 1e-4
 

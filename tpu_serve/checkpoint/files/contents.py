@@ -1,4 +1,4 @@
-"""A folder's tensors, whichever way they are stored."""
+"""Lists and downloads a folder's tensors, whether they are in safetensors files or in a converted checkpoint."""
 
 from tpu_serve.checkpoint.files import converted
 from tpu_serve.checkpoint.files.folder import Folder
@@ -11,13 +11,13 @@ def read_contents(folder: Folder) -> Contents:
 
 
 def has_weights(folder: Folder) -> bool:
-    """Of any kind, even one that would be refused."""
+    """Returns whether the model has weights in any file format, even one that would be refused."""
     files = (file for kind in ("safetensors", "bin", "pt", "pth", "gguf") for file in folder.path.glob(f"*.{kind}"))
     return bool(folder.repository) or converted.is_converted(folder.path) or any(files)
 
 
 def download(folder: Folder) -> None:
-    """Fetches the weights of a model on the hub. It comes after the plan, so that a refusal is quick."""
+    """Downloads the weights of a model on the hub. Call it after planning, so that a refusal need not wait for it."""
     if folder.repository:
         folder.download(
             converted.read_manifest(folder).files if converted.is_converted(folder.path) else folder.weight_files()

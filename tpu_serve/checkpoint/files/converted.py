@@ -1,7 +1,8 @@
 """Reads what `tpu-serve convert` wrote. Users keep these folders, so every version that was ever written must open.
 
-Version 1. Beside the config and the tokenizer lie a manifest, and Orbax checkpoints of about a gigabyte each. They hold
-the source's tensors under its names, each as a matrix whose rows are its last axis. None depends on a mesh or a chip.
+A version 1 folder has the config, the tokenizer, a manifest, and Orbax checkpoints ("parts") of about a gigabyte each.
+The parts hold the source checkpoint's tensors under their original names, each reshaped to [-1, its last axis]. Nothing
+in the folder depends on a mesh or a chip.
 """
 
 import functools
@@ -19,37 +20,43 @@ from tpu_serve.errors import CheckpointError
 from tpu_serve.validation import reported_as
 
 MANIFEST, VERSION = "tpu_serve.json", 1
-CACHE_BYTES = 2**28  # of decompressed chunks, which neighbouring reads share
+CACHE_BYTES = 2**28  # for decompressed chunks, which neighbouring reads share
 
 
-def _inside(name: str) -> str:
+def _check_inside_folder(name: str) -> str:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f"{name!r} lies outside the folder")
     return name
 
 
-Inside = Annotated[str, AfterValidator(_inside)]
+RelativePath = Annotated[str, AfterValidator(_check_inside_folder)]
 
 
 class Entry(BaseModel):
-    part: Inside
+    """The manifest's record of one tensor."""
+
+    part: RelativePath
     dtype: str
     shape: tuple[int, ...]
 
 
 class Manifest(BaseModel):
+    """The contents of tpu_serve.json."""
+
     format_version: int = VERSION
     tensors: dict[str, Entry]
-    files: dict[Inside, int]  # their sizes
+    files: dict[RelativePath, int]  # the size of each file in bytes
 
 
 @dataclass(frozen=True)
 class OrbaxTensor(Tensor):
+    """A tensor in a converted checkpoint."""
+
     part: Path
-    context: Any
+    context: Any  # a function that returns the TensorStore context that all tensors share
 
     def flat(self, start: int, stop: int) -> Shaped[np.ndarray, " elements"]:
-        """Through TensorStore, which is Orbax's storage, since Orbax itself restores only whole shards."""
+        """Reads through TensorStore, Orbax's storage layer, because Orbax itself restores only whole shards."""
         import tensorstore
 
         store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{self.part}/"}, "path": self.name}
@@ -78,13 +85,14 @@ def read_manifest(folder: Folder) -> Manifest:
 
 
 def read_converted(folder: Folder) -> Contents:
+    """Lists the manifest's tensors, and records each file that is missing or has the wrong size."""
     manifest, contents = read_manifest(folder), Contents()
     for name, size in manifest.files.items():
         file = folder.path / name
         if not file.exists():
-            contents.faults += [] if folder.repository else [f"{name} is missing"]
+            contents.file_problems += [] if folder.repository else [f"{name} is missing"]
         elif file.stat().st_size != size:
-            contents.faults.append(f"{name} has {file.stat().st_size} bytes, but was written with {size}")
+            contents.file_problems.append(f"{name} has {file.stat().st_size} bytes, but was written with {size}")
 
     @functools.cache
     def context() -> Any:
@@ -92,7 +100,7 @@ def read_converted(folder: Folder) -> Contents:
 
         return tensorstore.Context({"cache_pool": {"total_bytes_limit": CACHE_BYTES}})
 
-    root = folder.path.resolve()  # TensorStore takes no path with .. in it
+    root = folder.path.resolve()  # TensorStore rejects a path that contains ..
     for name, entry in manifest.tensors.items():
         contents.tensors[name] = OrbaxTensor(name, entry.dtype, entry.shape, root / entry.part, context)
     return contents

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's files, in a folder or on the hub. Weights are downloaded last, so that a refusal is quick."""
+"""Finds a checkpoint's files, in a folder or on the hub. Weights are downloaded only on request."""
 
 import difflib
 import json
@@ -24,13 +24,16 @@ SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 @dataclass(frozen=True)
 class Folder:
+    """A checkpoint's folder: a local one, or the snapshot of a model on the hub."""
+
     path: Path
-    repository: str | None = None  # then the folder is a snapshot, named after its commit
+    repository: str | None = None  # the model's name on the hub; the folder is then named after the commit
     cache: Path | None = None
 
     @classmethod
     def find(cls, model: str, revision: str | None, download_dir: str | None) -> "Folder":
-        path = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises for an unknown user)
+        """Opens a local folder, or else downloads the config and tokenizer files of that model on the hub."""
+        path = Path(os.path.expanduser(model))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
         try:
             path.exists()
         except (OSError, ValueError) as error:
@@ -43,16 +46,21 @@ class Folder:
             raise CheckpointError(f"{model!r} is a file; give the folder that holds config.json")
         cache = Path(download_dir).expanduser() if download_dir else None
         fetch = partial(
-            snapshot_download, model, revision=revision, cache_dir=cache, allow_patterns=SMALL_FILES, tqdm_class=_NoBar
+            snapshot_download,
+            model,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=SMALL_FILES,
+            tqdm_class=_NoProgressBar,
         )
-        return cls(Path(str(call_hub(fetch, f"there is no folder {model!r}{_nearest(path)}"))), model, cache)
+        return cls(Path(str(call_hub(fetch, f"there is no folder {model!r}{_did_you_mean(path)}"))), model, cache)
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.path / name
         if not required and not path.exists():
             return {}
         try:
-            content = json.loads(path.read_bytes())  # from bytes, it sees through a byte order mark
+            content = json.loads(path.read_bytes())  # given bytes, json accepts a byte order mark
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
@@ -62,17 +70,17 @@ class Folder:
         return content
 
     def weight_files(self) -> dict[str, set[str]]:
-        """Each file's name, with the tensors that the index lists for it."""
+        """Returns the name of each safetensors file, with the tensors that the index lists for it, if there is one."""
         if index := self.read_json(INDEX, required=False):
-            places = index.get("weight_map")
-            if not isinstance(places, dict) or not all(
-                isinstance(f, str) and Path(f).name == f for f in places.values()
+            weight_map = index.get("weight_map")
+            if not isinstance(weight_map, dict) or not all(
+                isinstance(f, str) and Path(f).name == f for f in weight_map.values()
             ):
                 raise CheckpointError(f"{INDEX} has no weight_map from tensors to files of the same folder")
-            files: dict[str, set[str]] = {file: set() for file in sorted(set(places.values()))}
-            for tensor, file in places.items():
+            files: dict[str, set[str]] = {file: set() for file in sorted(set(weight_map.values()))}
+            for tensor, file in weight_map.items():
                 files[file].add(tensor)
-            if SINGLE in files or not (self.path / SINGLE).exists():  # else the index is left from an earlier save
+            if SINGLE in files or not (self.path / SINGLE).exists():  # or else the index is from an earlier save
                 return files
         if (self.path / SINGLE).exists() or self.remote_header(SINGLE):
             return {SINGLE: set()}
@@ -85,7 +93,7 @@ class Folder:
         )
 
     def remote_header(self, name: str) -> dict[str, Any] | None:
-        """Of a file that is yet to be downloaded."""
+        """Fetches a safetensors file's header from the hub. Returns None if the hub has no such file."""
 
         def fetch(repository: str) -> dict[str, Any] | None:
             with suppress(RemoteEntryNotFoundError):
@@ -103,18 +111,18 @@ class Folder:
             list(threads.map(fetch, [name for name in names if not (self.path / name).exists()]))
 
     def _from_hub(self, fetch: Callable[[str], Any]) -> Any:
-        """`fetch` takes the repository's name. A local folder has none, and gets None."""
+        """Calls `fetch` with the repository's name, with retries. Returns None for a local folder."""
         if not self.repository:
             return None
         return call_hub(partial(fetch, self.repository), f"the weights of {self.repository!r} are not here")
 
 
-def _nearest(path: Path) -> str:
+def _did_you_mean(path: Path) -> str:
     siblings = [str(entry) for entry in path.parent.glob("*/")] if path.parent.is_dir() else []
     return "".join(f" (did you mean {name!r}?)" for name in difflib.get_close_matches(str(path), siblings, 1, 0.9))
 
 
-class _NoBar(tqdm):
+class _NoProgressBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options["disable"] = True
         super().__init__(*arguments, **options)

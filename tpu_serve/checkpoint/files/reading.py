@@ -1,8 +1,9 @@
-"""Reads files in few and large pieces, as a mounted bucket needs: there, each read may be a request of its own.
+"""Merges many small file reads into a few large ones, because on a mounted bucket each read may be a network request.
 
-A task says which bytes it will read. Tasks whose bytes lie side by side become one batch, which is fetched at once, so
-that each task's own reads are views of what is in memory already. A batch is usually one job for the threads. In a
-transposed layout every task of a matrix needs all of its bytes, so a large matrix has a job for each task instead.
+Each task declares the byte ranges that it will read. Tasks with neighbouring ranges form a batch, whose bytes are
+prefetched together, so that the tasks' calls to `read` return views of memory. A batch usually runs as one job on a
+thread pool. The exception is a large transposed matrix, where every task needs all of the matrix's bytes: its tasks
+run as separate jobs that share one prefetched copy.
 """
 
 import threading
@@ -17,55 +18,60 @@ from jaxtyping import UInt8
 
 from tpu_serve.errors import CheckpointError
 
-JOB_BYTES = 2**24  # each thread holds this much, or else shares one larger extent
-GAP_BYTES = 2**18  # reading this much that nobody needs costs less than another read
+JOB_BYTES = 2**24  # a job prefetches at most this much, unless it shares one larger extent with other jobs
+GAP_BYTES = 2**18  # reading through a gap of this size costs less than a second read
 
 Bytes = UInt8[np.ndarray, " bytes"]
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a file."""
+
     file: Path
     start: int
     stop: int
 
 
 class Task(NamedTuple):
+    """A function that reads from files, and the extents to prefetch for it."""
+
     run: Callable[[], None]
-    extents: tuple[Extent, ...] = ()  # what it reads, the bulk first. Whatever is left out is read on demand
+    extents: tuple[Extent, ...] = ()  # the main one comes first. Bytes that are not listed are read on demand
 
 
-_fetched: ContextVar[tuple[tuple[Extent, Bytes], ...]] = ContextVar("fetched", default=())
+_prefetched: ContextVar[tuple[tuple[Extent, Bytes], ...]] = ContextVar("prefetched", default=())
 
 
 def read(extent: Extent) -> Bytes:
-    for held, data in _fetched.get():
-        if held.start <= extent.start and extent.stop <= held.stop and held.file == extent.file:
-            return data[extent.start - held.start : extent.stop - held.start]
+    """Returns an extent's bytes, from the running job's prefetched data if possible and otherwise from the file."""
+    for loaded, data in _prefetched.get():
+        if loaded.start <= extent.start and extent.stop <= loaded.stop and loaded.file == extent.file:
+            return data[extent.start - loaded.start : extent.stop - loaded.start]
     data = _buffer(extent)
-    _fetch(extent.file, extent.start, data)
+    _read_into(extent.file, extent.start, data)
     return data
 
 
 def jobs(tasks: Iterable[Task]) -> Iterator[Callable[[], None]]:
-    """Together they run every task. Memory is bounded if they start in this order, which is that of the files."""
+    """Groups tasks into jobs for a thread pool, in file order. Memory stays bounded if they start in that order."""
     tasks = list(tasks)
     yield from (task.run for task in tasks if not task.extents)
     batch: list[Task] = []
     covered = None
     for task in sorted((task for task in tasks if task.extents), key=lambda task: task.extents[0]):
-        bulk = task.extents[0]
-        joined = covered and _joined(covered, bulk)
+        main = task.extents[0]
+        joined = covered and _joined(covered, main)
         if batch and not (joined and (joined == covered or joined.stop - joined.start <= JOB_BYTES)):
             yield from _Batch(batch).jobs()
             batch, joined = [], None
         batch.append(task)
-        covered = joined or bulk
+        covered = joined or main
     if batch:
         yield from _Batch(batch).jobs()
 
 
 class _Batch:
-    """Holds its tasks' bytes from the start of its first job to the end of its last."""
+    """Tasks whose bytes are prefetched together, when the first job starts, and freed when the last job ends."""
 
     def __init__(self, tasks: list[Task]) -> None:
         self._extents: list[Extent] = []
@@ -74,35 +80,35 @@ class _Batch:
                 self._extents[-1] = joined
             else:
                 self._extents.append(extent)
-        bulk = tasks[0].extents[0]
-        self._jobs = [[task] for task in tasks] if bulk.stop - bulk.start > JOB_BYTES else [tasks]
+        main = tasks[0].extents[0]
+        self._jobs = [[task] for task in tasks] if main.stop - main.start > JOB_BYTES else [tasks]
         self._unfinished, self._lock = len(self._jobs), threading.Lock()
-        self._held: tuple[tuple[Extent, Bytes], ...] = ()
-        self._unread: dict[threading.Lock, Callable[[], None]] = {}  # each piece's read, by the lock that guards it
+        self._data: tuple[tuple[Extent, Bytes], ...] = ()
+        self._unread: dict[threading.Lock, Callable[[], None]] = {}  # the read of each chunk, keyed by its lock
 
     def jobs(self) -> Iterator[Callable[[], None]]:
         return (partial(self._run, tasks) for tasks in self._jobs)
 
     def _run(self, tasks: list[Task]) -> None:
-        token = _fetched.set(self._fetch_together())
+        token = _prefetched.set(self._prefetch())
         try:
             for task in tasks:
                 task.run()
         finally:
-            _fetched.reset(token)
+            _prefetched.reset(token)
             with self._lock:
                 self._unfinished -= 1
                 if not self._unfinished:
-                    self._held = ()
+                    self._data = ()
 
-    def _fetch_together(self) -> tuple[tuple[Extent, Bytes], ...]:
-        """A thread first reads the pieces that no other has taken, and then waits for the rest."""
+    def _prefetch(self) -> tuple[tuple[Extent, Bytes], ...]:
+        """Reads the batch's bytes. Each thread reads the chunks that no other has taken, then waits for the rest."""
         with self._lock:
-            if not self._held:
-                self._held = tuple((extent, _buffer(extent)) for extent in self._extents)
+            if not self._data:
+                self._data = tuple((extent, _buffer(extent)) for extent in self._extents)
                 self._unread = {
-                    threading.Lock(): partial(_fetch, extent.file, extent.start + at, data[at : at + JOB_BYTES])
-                    for extent, data in self._held
+                    threading.Lock(): partial(_read_into, extent.file, extent.start + at, data[at : at + JOB_BYTES])
+                    for extent, data in self._data
                     for at in range(0, len(data), JOB_BYTES)
                 }
         for blocking in (False, True):
@@ -114,11 +120,11 @@ class _Batch:
                             del self._unread[lock]
                     finally:
                         lock.release()
-        return self._held
+        return self._data
 
 
 def _joined(first: Extent, second: Extent) -> Extent | None:
-    """The extent that covers both, if they are near enough. The second must not start before the first."""
+    """Returns one extent that covers both, or None if they are too far apart. `second` must not start earlier."""
     if first.file != second.file or second.start > first.stop + GAP_BYTES:
         return None
     return Extent(first.file, first.start, max(first.stop, second.stop))
@@ -128,7 +134,7 @@ def _buffer(extent: Extent) -> Bytes:
     return np.empty(extent.stop - extent.start, np.uint8)
 
 
-def _fetch(file: Path, start: int, into: Bytes) -> None:
+def _read_into(file: Path, start: int, into: Bytes) -> None:
     try:
         with file.open("rb") as stream:
             stream.seek(start)

@@ -1,17 +1,20 @@
-"""What a checkpoint says of its quantization. Each method has a reader, which refuses what cannot be run exactly."""
+"""Parses a checkpoint's quantization config into a `Quantization`, and refuses what cannot be run exactly.
+
+To add a format, write a `MethodConfig` that describes it as `Encoding`s, and list that class in `METHODS`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 from tpu_serve.checkpoint.formats.compressed_tensors import CompressedTensors
+from tpu_serve.checkpoint.formats.config_keys import MethodConfig, differ, unsupported_keys
 from tpu_serve.checkpoint.formats.encoding import Quantization
-from tpu_serve.checkpoint.formats.keys import Method, differ, refusals
-from tpu_serve.checkpoint.formats.methods import AutoRound, Awq, Fp8, Gptq
+from tpu_serve.checkpoint.formats.fp8_awq_gptq import AutoRound, Awq, Fp8, Gptq
 from tpu_serve.checkpoint.formats.modelopt import ModelOpt
 from tpu_serve.errors import CheckpointError
 from tpu_serve.validation import reported_as
 
-METHODS: dict[str, type[Method]] = {
+METHODS: dict[str, type[MethodConfig]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "awq": Awq,
@@ -19,11 +22,12 @@ METHODS: dict[str, type[Method]] = {
     "auto-round": AutoRound,
     "modelopt": ModelOpt,
 }
-OTHER_LABELS = {"awq-marlin": "awq", "gptq-marlin": "gptq", "fbgemm-fp8": "fp8", "intel/auto-round": "auto-round"}
-# Writers leave these beside config.json. Some name the format nowhere else, and some hold keys that config.json lacks.
+METHOD_ALIASES = {"awq-marlin": "awq", "gptq-marlin": "gptq", "fbgemm-fp8": "fp8", "intel/auto-round": "auto-round"}
+# Quantization tools write these files beside config.json. They may be the only place that names the method, or may
+# have keys that config.json lacks.
 SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 INTEGER_METHODS = ("awq", "gptq", "auto-round")
-# Lists of the modules that are left plain. Where there are tensors, those decide, so such lists cannot contradict.
+# These keys list unquantized modules. Lists that differ are joined, since the tensors' dtypes decide in the end.
 EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
 
 Section = dict[str, Any]
@@ -32,26 +36,32 @@ Section = dict[str, Any]
 def parse_quantization(
     config: Mapping[str, Any], side_files: Mapping[str, Section], converted: bool
 ) -> tuple[Quantization | None, list[str]]:
-    """The quantization, and a note on whatever in the files was passed over. `side_files` has contents by name."""
-    own = section_of(config)
-    sections = {file: section for file, section in {"config.json": own, **side_files}.items() if section}
-    named = ((file, name(file, sections[file])) for name in (_label, _guess) for file in sections)
-    ruling, method = next(((file, method) for file, method in named if method or file == "config.json"), (None, None))
-    if not ruling:
+    """Returns the checkpoint's quantization, if it has any, and notes on the files and keys that were skipped.
+
+    `side_files` maps file names to their contents. If config.json has quantization settings, it decides the method.
+    Otherwise the first side file that names or implies one does. All files that describe that method are then merged.
+    """
+    main_section = quantization_section(config)
+    sections = {file: section for file, section in {"config.json": main_section, **side_files}.items() if section}
+    named = [(file, _named_method(file, section)) for file, section in sections.items()]
+    guessed = [(file, _guessed_method(section)) for file, section in sections.items()]
+    candidates = ((file, method) for file, method in named + guessed if method or file == "config.json")
+    deciding_file, method = next(candidates, (None, None))
+    if not deciding_file:
         return None, [f"Skipped {file}: it names no quantization method." for file in sections]
     if method not in METHODS:
-        problem = f"{ruling} names the quantization method {method!r}, which is not supported"
+        problem = f"{deciding_file} names the quantization method {method!r}, which is not supported"
         raise CheckpointError(
-            f"{problem if method else f'the quantization settings in {ruling} name no quant_method'}; use a "
+            f"{problem if method else f'the quantization settings in {deciding_file} name no quant_method'}; use a "
             f"checkpoint in {', '.join(METHODS)}, or a plain one with quantization='int8' or 'fp8'"
         )
     notes = []
-    for file in [file for file, section in sections.items() if not _belongs(file, section, method)]:
-        for problem in refusals(sections.pop(file), nested=True):
+    for file in [file for file, section in sections.items() if not _describes(file, section, method)]:
+        for problem in unsupported_keys(sections.pop(file), nested=True):
             raise CheckpointError(f"in {file}, {problem}; or delete that file, if it is stale")
-        notes.append(f"Skipped {file}: {ruling} says that the method is {method}.")
-    merged, contradictions = _merged(METHODS[method], sections)
-    if contradictions and not (converted and own):  # `convert` has checked config.json against the tensors
+        notes.append(f"Skipped {file}: {deciding_file} says that the method is {method}.")
+    merged, contradictions = _merge_sections(METHODS[method], sections)
+    if contradictions and not (converted and main_section):  # `convert` has checked config.json against the tensors
         raise CheckpointError(f"{contradictions[0]}; correct the file that is wrong")
     notes += [f"Followed config.json where {contradiction}." for contradiction in contradictions[:1]]
     files = " and ".join(sections)
@@ -62,10 +72,11 @@ def parse_quantization(
     return quantization, notes
 
 
-def section_of(config: Mapping[str, Any]) -> Section | None:
-    holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
-    sections = [holder.get(key) for holder in holders for key in ("quantization_config", "compression_config")]
-    if isinstance(config.get("quantization"), dict):  # MLX's, which has no quant_method and so is refused
+def quantization_section(config: Mapping[str, Any]) -> Section | None:
+    """Returns the quantization settings in config.json, under whichever of their usual keys they are."""
+    parents = [parent for parent in (config, config.get("text_config")) if isinstance(parent, dict)]
+    sections = [parent.get(key) for parent in parents for key in ("quantization_config", "compression_config")]
+    if isinstance(config.get("quantization"), dict):  # MLX writes this key, without a quant_method, so it is refused
         sections.append(config["quantization"])
     section = next(filter(None, sections), None)
     if not isinstance(section, dict | None):
@@ -73,27 +84,34 @@ def section_of(config: Mapping[str, Any]) -> Section | None:
     return section
 
 
-def _label(file: str, section: Section) -> str | None:
+def _named_method(file: str, section: Section) -> str | None:
+    """Returns the method that a section names, spelled as in `METHODS`."""
     if label := section.get("quant_method") or section.get("method"):
         name = str(label).lower().replace("_", "-")[:80]
-        return OTHER_LABELS.get(name, name)
+        return METHOD_ALIASES.get(name, name)
     return "modelopt" if file == "hf_quant_config.json" or "quant_algo" in section else None
 
 
-def _guess(file: str, section: Section) -> str | None:
-    """Files that older writers made have no label, but keys that tell them apart."""
+def _guessed_method(section: Section) -> str | None:
+    """Guesses the method from a section's keys, for files from older tools that do not name it."""
     return "awq" if section.keys() & {"zero_point", "w_bit"} else "gptq" if "bits" in section else None
 
 
-def _belongs(file: str, section: Section, method: str) -> bool:
-    """A file without a label does, unless it describes narrow integers and the method has no such keys."""
-    if label := _label(file, section):
+def _describes(file: str, section: Section, method: str) -> bool:
+    """Returns whether a file describes this method.
+
+    A file that names no method is assumed to, unless it looks like 4-bit AWQ or GPTQ and `method` is not of that kind.
+    """
+    if label := _named_method(file, section):
         return label == method
-    return method in INTEGER_METHODS or not _guess(file, section) or section.get("bits") == 8
+    return method in INTEGER_METHODS or not _guessed_method(section) or section.get("bits") == 8
 
 
-def _merged(reader: type[Method], sections: Mapping[str, Section]) -> tuple[Section, list[str]]:
-    """The keys of all the files, and the honoured ones on which they differ. Those keep their first value."""
+def _merge_sections(config_class: type[MethodConfig], sections: Mapping[str, Section]) -> tuple[Section, list[str]]:
+    """Merges the keys of all the files, and lists the honoured keys on which they contradict each other.
+
+    Such a key keeps the value from the first file.
+    """
     merged: Section = {}
     contradictions = []
 
@@ -109,7 +127,7 @@ def _merged(reader: type[Method], sections: Mapping[str, Section]) -> tuple[Sect
         return earlier
 
     for file, section in sections.items():
-        for key, value in reader.respelled(section).items():
+        for key, value in config_class.resolve_aliases(section).items():
             earlier = merged.get(key)
-            merged[key] = merge(earlier, value, key, file) if key in reader.model_fields else earlier or value
+            merged[key] = merge(earlier, value, key, file) if key in config_class.model_fields else earlier or value
     return merged, contradictions
