@@ -1,4 +1,4 @@
-"""The converter: same results as the source, on any mesh, and nothing half written or overwritten."""
+"""Tests that `convert` keeps the source's results on any mesh, and never half writes or overwrites a folder."""
 
 import json
 import shutil
@@ -39,7 +39,7 @@ def converted(qwen_fp8, tmp_path_factory):
 
 
 @pytest.mark.parametrize("settings", [{}, dict(tensor_parallel_size=4, kernels="pallas")], ids=str)
-def test_it_gives_its_sources_very_results(qwen_fp8, converted, settings):
+def test_results_are_identical_to_the_sources(qwen_fp8, converted, settings):
     llm = converted.llm(**settings)
     np.testing.assert_array_equal(logprobs(llm), logprobs(qwen_fp8.llm(**settings)))
     assert llm.render_chat([dict(role="user", content="a")])["prompt"] == "[user]a<|end|>[assistant]"
@@ -48,7 +48,7 @@ def test_it_gives_its_sources_very_results(qwen_fp8, converted, settings):
 def test_orbax_itself_restores_it(qwen_fp8, converted):
     restored = ocp.StandardCheckpointer().restore(converted.folder / "weights" / "00000")
     source = load_file(qwen_fp8.folder / "model.safetensors")
-    assert restored.keys() == source.keys()
+    assert source and restored.keys() == source.keys()
     for name, tensor in source.items():
         np.testing.assert_array_equal(np.asarray(restored[name], np.float32).ravel(), tensor.float().ravel())
 
@@ -64,9 +64,11 @@ def test_a_packed_format_in_many_parts_and_chunks(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("family", "quantization"), [("granitemoe", "int8"), ("qwen3_vl_moe", "fp8")])
 def test_quantizing_equals_quantizing_while_loading(tmp_path, family, quantization):
     def transpose(tensors):
-        tensors |= {name: tensor.mT.contiguous() for name, tensor in tensors.items() if "experts" in name}
+        experts = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if "experts" in name}
+        assert experts or family == "granitemoe"  # Granite names its fused tensors differently, and keeps them as is
+        tensors |= experts
 
-    model = tiny.write(tmp_path / "held", family, fused=family != "granitemoe").edited(
+    model = tiny.write(tmp_path / "original", family, fused=family != "granitemoe").edited(
         tmp_path / "plain", tensors=transpose
     )
     out = convert(model, tmp_path / "out", quantization=quantization)
@@ -84,7 +86,7 @@ def test_a_path_through_a_parent_folder(tmp_path, qwen, monkeypatch):
 
 @pytest.mark.parametrize("claims_activations", [False, True])
 def test_quantizing_is_for_the_weights_only(tmp_path, qwen, claims_activations):
-    """Version 1 has also been written with input_activations, for which nothing was calibrated."""
+    """Some version 1 folders declare input_activations, although nothing was calibrated for them."""
 
     def claim(config):
         group = config["quantization_config"]["config_groups"]["group_0"]
@@ -105,8 +107,8 @@ def test_quantizing_is_for_the_weights_only(tmp_path, qwen, claims_activations):
         (Awq(32), None, "quant_config.json", dict(w_bit=4, q_group_size=128)),
     ],
 )
-def test_a_file_that_was_copied_unread_leaves_a_folder_usable(tmp_path, stored, quantization, name, content):
-    """Version 1 has also been written with every JSON file of the source, whatever it said."""
+def test_a_stale_side_file_in_a_converted_folder_is_skipped(tmp_path, stored, quantization, name, content):
+    """Some version 1 folders have a copy of every JSON file of the source, whatever it says."""
     source = tiny.write(tmp_path / "source", "llama", stored=stored)
     folder = convert(source, tmp_path / "out", quantization=quantization).folder
     clean = forecast(str(folder), EngineConfig(), "v6e-1", False)
@@ -116,12 +118,12 @@ def test_a_file_that_was_copied_unread_leaves_a_folder_usable(tmp_path, stored, 
 
 
 def test_version_1_still_opens():
-    """expected.json has what transformers made of its source."""
-    want = json.loads((VERSION_1 / "expected.json").read_text())
+    """expected.json has the log-probabilities that transformers gave for the source checkpoint."""
+    expected = json.loads((VERSION_1 / "expected.json").read_text())
     llm = tiny.Tiny(VERSION_1, None).llm()
-    assert llm.get_tokenizer().encode(want["prompt"]) == want["tokens"]
-    got = tiny.logprobs_of(tiny.run(llm, [want["tokens"]], max_tokens=1, logprobs=0, prompt_logprobs=0)[0])
-    np.testing.assert_allclose(got[:-1], want["logprobs"], atol=1e-4)
+    assert llm.get_tokenizer().encode(expected["prompt"]) == expected["tokens"]
+    got = tiny.logprobs_of(tiny.run(llm, [expected["tokens"]], max_tokens=1, logprobs=0, prompt_logprobs=0)[0])
+    np.testing.assert_allclose(got[:-1], expected["logprobs"], atol=1e-4)
 
 
 def largest_file(folder):
@@ -131,7 +133,7 @@ def largest_file(folder):
 
 
 @pytest.mark.parametrize(
-    ("damage", "named"),
+    ("damage", "message"),
     [
         (lambda out: (out / "tpu_serve.json").write_text('{"format_version": 2}'), "format version 2.*upgrade"),
         (lambda out: largest_file(out).unlink(), "is missing"),
@@ -139,26 +141,26 @@ def largest_file(folder):
         (lambda out: largest_file(out).write_bytes(bytes(largest_file(out).stat().st_size)), "is damaged"),
     ],
 )
-def test_a_newer_or_damaged_one_is_refused(tmp_path, converted, damage, named):
+def test_a_newer_or_damaged_folder_is_refused(tmp_path, converted, damage, message):
     damage(shutil.copytree(converted.folder, tmp_path / "out"))
-    with pytest.raises(CheckpointError, match=named):
+    with pytest.raises(CheckpointError, match=message):
         LLM(tmp_path / "out")
 
 
-def test_nothing_is_overwritten_unasked(tmp_path, qwen, converted):
+def test_nothing_is_overwritten_without_permission(tmp_path, qwen, converted):
     out = shutil.copytree(converted.folder, tmp_path / "out")
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "tpu_serve.json").write_text("{}")
     refused = [(qwen, out, False, "--overwrite"), (qwen, tmp_path / "mine", True, "never replaced")]
-    for model, target, overwrite, named in [*refused, (tiny.Tiny(out, None), out, True, "the model itself")]:
-        with pytest.raises(ConfigError, match=named):
+    for model, target, overwrite, message in [*refused, (tiny.Tiny(out, None), out, True, "the model itself")]:
+        with pytest.raises(ConfigError, match=message):
             convert(model, target, overwrite)
     (out / "README.md").touch()
     with pytest.raises(ConfigError, match="also holds README"):
         convert(qwen, out, overwrite=True)
     (out / "README.md").unlink()
     with pytest.raises(CheckpointError, match="NaN"):
-        convert(qwen.edited(tmp_path / "mine" / "sick", tensors=lambda t: t["lm_head.weight"].fill_(np.nan)), out, True)
+        convert(qwen.edited(tmp_path / "mine" / "nan", tensors=lambda t: t["lm_head.weight"].fill_(np.nan)), out, True)
     assert "quantization_config" in (out / "config.json").read_text()
     convert(qwen, out, overwrite=True)
     assert "quantization_config" not in (out / "config.json").read_text()
@@ -167,25 +169,25 @@ def test_nothing_is_overwritten_unasked(tmp_path, qwen, converted):
 
 @pytest.fixture(scope="module")
 def many_tensors(tmp_path_factory):
-    """Writing them takes seconds, so a signal arrives in the middle."""
+    """A model that takes seconds to convert, so that a signal arrives in the middle."""
     return tiny.write(tmp_path_factory.mktemp("many"), num_experts=300)
 
 
 @pytest.mark.slow
 def test_ctrl_c_in_a_finalizer_still_ends_a_conversion(tmp_path, many_tensors):
-    words = [*BADLY_TIMED, "SIGINT", "shutil.copyfile", ".json", "convert", many_tensors.folder, tmp_path / "out"]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    command = [*BADLY_TIMED, "SIGINT", "shutil.copyfile", ".json", "convert", many_tensors.folder, tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
     assert (done.returncode, list(tmp_path.iterdir()), "Traceback" in done.stderr) == (130, [], False)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL, "no room"])
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL, "disk full"])
 def test_an_interrupted_conversion_leaves_nothing_that_loads(tmp_path, many_tensors, end):
-    script = 'ulimit -f 200 && PYTHONDONTWRITEBYTECODE=1 exec "$@"'  # Python would keep bytecode that was cut short
-    limited = ["sh", "-c", script, "sh"] if end == "no room" else []
-    words = [*limited, COMMAND, "convert", many_tensors.folder, tmp_path / "out"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
-        if end != "no room":
+    script = 'ulimit -f 200 && PYTHONDONTWRITEBYTECODE=1 exec "$@"'  # or Python would cache truncated bytecode
+    limited = ["sh", "-c", script, "sh"] if end == "disk full" else []
+    command = [*limited, COMMAND, "convert", many_tensors.folder, tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        if end != "disk full":
             wait_for(lambda: list(tmp_path.glob(".out*/new/weights")))
             process.send_signal(end)
         _, log = process.communicate(timeout=PATIENCE)

@@ -1,14 +1,14 @@
-"""Each quantized format, end to end against transformers on weights that compressed-tensors dequantized."""
+"""Runs each quantized format end to end, and compares it with transformers on the dequantized weights."""
 
 import pytest
 import tiny
 import torch
-from formats import Awq, Compressed, Fp8, Gptq, Mixed, rounded
+from formats import Awq, Compressed, Fp8, Gptq, Mixed, quantize_matrix
 
 from tpu_serve import CheckpointError
 
 EXACT = 1e-4
-WIDE = dict(hidden_size=160, moe_intermediate_size=200, num_experts=4)  # neither is whole blocks of 128
+WIDE = dict(hidden_size=160, moe_intermediate_size=200, num_experts=4)  # neither width is a multiple of 128
 
 
 def packed(bits, group_size=None, **numbers):
@@ -58,7 +58,7 @@ def test_matches_transformers(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("fp8 method, by block, fused", SPLIT_EXPERTS),  # devices begin within blocks
+        ("fp8 method, by block, fused", SPLIT_EXPERTS),  # shards start inside blocks
         ("packed 4 bits", SPLIT_EXPERTS),
         ("awq", SPLIT_EXPERTS),
         ("gptq with zero points", dict(tensor_parallel_size=3)),
@@ -77,23 +77,27 @@ def test_on_other_meshes_and_kernels(tmp_path, name, settings):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_fused_experts_in_either_orientation(tmp_path, width, transposed):
     def transpose(tensors):
-        tensors |= {name: tensor.mT.contiguous() for name, tensor in tensors.items() if tensor.ndim == 3 and transposed}
+        fused = {name: tensor for name, tensor in tensors.items() if tensor.ndim == 3}
+        assert fused
+        tensors |= {name: tensor.mT.contiguous() if transposed else tensor for name, tensor in fused.items()}
 
-    model = tiny.write(tmp_path / "as held", fused=True, stored=Fp8([32, 32]), moe_intermediate_size=width)
-    model = model.edited(tmp_path / "as published", tensors=transpose)
+    model = tiny.write(tmp_path / "original", fused=True, stored=Fp8([32, 32]), moe_intermediate_size=width)
+    model = model.edited(tmp_path / "edited", tensors=transpose)
     assert tiny.errors(model, model.llm(), lengths=[12]).max() < EXACT
 
 
-def test_our_awq_writer_is_read_alike_by_compressed_tensors():
+def test_compressed_tensors_unpacks_what_the_awq_writer_packed():
     from compressed_tensors.entrypoints.convert import AutoAWQConverter
 
     matrix, stored = torch.randn(16, 64), Awq(32)
     torch.manual_seed(0)
-    own, _ = stored.encode("m.weight", matrix)
+    tensors, _ = stored.encode("m.weight", matrix)
     torch.manual_seed(0)
-    values, _, zeros, _ = rounded(matrix, stored.arguments)
-    theirs = AutoAWQConverter.reverse_awq_order(*AutoAWQConverter.unpack_awq(own["m.qweight"], own["m.qzeros"], 4), 4)
-    assert [(codes & 15).T.sub(8).tolist() for codes in theirs] == [values.tolist(), zeros.tolist()]
+    values, _, zeros, _ = quantize_matrix(matrix, stored.arguments)
+    unpacked = AutoAWQConverter.reverse_awq_order(
+        *AutoAWQConverter.unpack_awq(tensors["m.qweight"], tensors["m.qzeros"], 4), 4
+    )
+    assert [(codes & 15).T.sub(8).tolist() for codes in unpacked] == [values.tolist(), zeros.tolist()]
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +109,7 @@ UP = "model.layers.1.mlp.up_proj"
 
 
 @pytest.mark.parametrize(
-    ("config", "tensors", "named"),
+    ("config", "tensors", "message"),
     [
         (None, lambda t: t[f"{UP}.g_idx"][:2].fill_(1), f"{UP}.g_idx permutes the groups"),
         (None, lambda t: t[f"{UP}.bias"].fill_(1), f"{UP}.bias is not all zero"),
@@ -117,7 +121,7 @@ UP = "model.layers.1.mlp.up_proj"
         (lambda c: c["quantization_config"].update(dynamic={"+:.*up_proj": {"bits": 8}}), None, "implies [24, 70]"),
     ],
 )
-def test_what_would_give_wrong_text_is_refused(tmp_path, gptq, config, tensors, named):
+def test_tensors_that_would_give_wrong_output_are_refused(tmp_path, gptq, config, tensors, message):
     with pytest.raises(CheckpointError) as caught:
         gptq.edited(tmp_path / "model", config, tensors).llm()
-    assert named in str(caught.value)
+    assert message in str(caught.value)

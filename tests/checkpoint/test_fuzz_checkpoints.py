@@ -1,4 +1,4 @@
-"""Whatever a checkpoint's config and headers say, it gets a plan or a refusal."""
+"""Tests that any config and any headers lead to a plan or a refusal, and never to a crash or a hang."""
 
 import copy
 import json
@@ -52,9 +52,10 @@ def model(request, tmp_path_factory):
     return folder, files, tensors
 
 
-def places(node, path=()):
+def json_paths(node, path=()):
+    """Returns the path of keys to every value in a JSON document."""
     children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return [place for key, child in children for place in [(*path, key), *places(child, (*path, key))]]
+    return [found for key, child in children for found in [(*path, key), *json_paths(child, (*path, key))]]
 
 
 def write(folder, files, tensors=None):
@@ -75,11 +76,11 @@ def test_any_config(model, data, load_format, target):
     folder, files, _ = model
     files = copy.deepcopy(files)
     for _ in range(data.draw(st.integers(1, 2))):
-        *path, last = data.draw(st.sampled_from([place for place in places(files) if len(place) > 1]))
-        holder, value = files, data.draw(VALUES | st.just(DROP))
+        *path, last = data.draw(st.sampled_from([found for found in json_paths(files) if len(found) > 1]))
+        parent, value = files, data.draw(VALUES | st.just(DROP))
         for key in path:
-            holder = holder[key]
-        holder.pop(last) if value is DROP else holder.__setitem__(last, value)
+            parent = parent[key]
+        parent.pop(last) if value is DROP else parent.__setitem__(last, value)
     write(folder, files)
     with suppress(TpuServeError):
         found = report(folder, target, load_format=load_format)
@@ -89,7 +90,7 @@ def test_any_config(model, data, load_format, target):
 
 @fuzz(40)
 @given(st.data())
-def test_a_lost_renamed_or_reshaped_tensor_is_refused_by_name(model, data):
+def test_a_missing_renamed_or_reshaped_tensor_is_refused_by_name(model, data):
     folder, files, tensors = model
     optional = ("input_scale", "g_idx", "_shape", "bias")
     name = data.draw(st.sampled_from(sorted(name for name in tensors if not name.endswith(optional))))
@@ -106,7 +107,7 @@ def test_a_lost_renamed_or_reshaped_tensor_is_refused_by_name(model, data):
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "message"),
     [
         *((dict(rope_parameters=YARN | {name: 1e308, "rope_theta": 1e4}), name) for name in ("factor", "beta_fast")),
         *(
@@ -115,8 +116,8 @@ def test_a_lost_renamed_or_reshaped_tensor_is_refused_by_name(model, data):
         ),
     ],
 )
-def test_values_that_would_overflow_or_hang_are_named(qwen, tmp_path, change, named):
-    with pytest.raises(CheckpointError, match=named):
+def test_values_that_would_overflow_or_hang_are_named(qwen, tmp_path, change, message):
+    with pytest.raises(CheckpointError, match=message):
         report(qwen.edited(tmp_path / "model", lambda config: config.update(change)).folder, load_format="dummy")
 
 

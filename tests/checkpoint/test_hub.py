@@ -1,4 +1,4 @@
-"""Models from the hub, against a stand-in on loopback that fails as it is told to."""
+"""Tests loading models from the hub, against a fake hub on loopback that fails on request."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import tiny
 from huggingface_hub import constants
 
 from tpu_serve import LLM, CheckpointError
-from tpu_serve.checkpoint.files import hub as calls
+from tpu_serve.checkpoint.files import hub as hub_module
 from tpu_serve.checkpoint.files.contents import download, read_contents
 from tpu_serve.checkpoint.files.folder import Folder
 
@@ -22,6 +22,8 @@ DROP, XET, STORAGE = "drop", "xet", "storage"
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Serves `server.files` as the hub does, after playing any `server.failures` for that kind of request."""
+
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
         name = path.rpartition("/")[2]
@@ -40,19 +42,19 @@ class Handler(BaseHTTPRequestHandler):
             return
         if failure == XET:  # sends the client to a storage service, which is down
             xet = {"X-Xet-Hash": "b" * 64, "X-Xet-Refresh-Route": f"{self.server.url}/xet-token"}
-            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag(files[name])}"'} | xet, files[name])
+            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(files[name])}"'} | xet, files[name])
         elif failure:
             self.reply(*failure)
         elif kind == INFO:
             siblings = [dict(rfilename=file) for file in files]
             self.reply(200, {}, json.dumps(dict(id=NAME, sha=COMMIT, siblings=siblings)).encode())
         elif kind == LISTING:
-            entries = [dict(type="file", path=file, size=len(data), oid=tag(data)) for file, data in files.items()]
+            entries = [dict(type="file", path=file, size=len(data), oid=etag(data)) for file, data in files.items()]
             self.reply(200, {}, json.dumps(entries).encode())
         elif name not in files:
             self.reply(404, {"X-Error-Code": "EntryNotFound"})
         else:
-            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag(files[name])}"'}, files[name])
+            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(files[name])}"'}, files[name])
 
     do_HEAD = do_POST = do_GET
 
@@ -67,16 +69,16 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def tag(data):
+def etag(data):
     return hashlib.sha1(data).hexdigest()
 
 
 @pytest.fixture
 def hub(qwen, tmp_path, monkeypatch):
-    """Its `pauses` are those that tpu-serve asked for between tries; none is waited out."""
+    """Runs the fake hub. Its `delays` records the delays between retries, which are not really slept."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {file.name: file.read_bytes() for file in qwen.folder.iterdir()}
-        server.failures, server.requests, server.pauses = {}, [], []
+        server.failures, server.requests, server.delays = {}, [], []
         url = server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -86,7 +88,7 @@ def hub(qwen, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.delenv("HF_TOKEN", raising=False)
-        monkeypatch.setattr(calls, "time", SimpleNamespace(sleep=server.pauses.append))
+        monkeypatch.setattr(hub_module, "time", SimpleNamespace(sleep=server.delays.append))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -108,10 +110,10 @@ def test_a_model_starts_though_every_step_fails_once(hub, qwen):
 
 @pytest.mark.parametrize("step", [INFO, HEADER])
 @pytest.mark.parametrize("failure", [(429, {}), (503, {}), DROP], ids=str)
-def test_a_passing_failure_is_retried_with_backoff(hub, step, failure, caplog):
+def test_a_transient_failure_is_retried_with_backoff(hub, step, failure, caplog):
     hub.failures[step] = [failure] * 5
     assert (fetch().path / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
-    assert hub.pauses == [1, 2, 4, 8, 16] and "is retried in 16 s" in caplog.text
+    assert hub.delays == [1, 2, 4, 8, 16] and "is retried in 16 s" in caplog.text
 
 
 def test_a_failure_of_the_xet_storage_is_retried_and_then_named(hub, monkeypatch, tmp_path):
@@ -125,7 +127,7 @@ def test_a_failure_of_the_xet_storage_is_retried_and_then_named(hub, monkeypatch
     with pytest.raises(CheckpointError, match=r"failed 6 times.*503"):
         fetch()
     assert (fetch().path / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
-    assert hub.pauses == [1, 2, 4, 8, 16, 1] and STORAGE in hub.requests
+    assert hub.delays == [1, 2, 4, 8, 16, 1] and STORAGE in hub.requests
 
 
 def test_a_sixth_failure_is_the_last(hub):
@@ -134,10 +136,10 @@ def test_a_sixth_failure_is_the_last(hub):
         fetch()
 
 
-def test_the_pause_that_the_hub_asks_for_is_kept_up_to_a_minute(hub):
+def test_retry_after_is_honoured_up_to_a_minute(hub):
     hub.failures[INFO] = [(429, {"Retry-After": asked}) for asked in ("59", "61", "soon")]
     fetch()
-    assert hub.pauses == [59, 60, 4]
+    assert hub.delays == [59, 60, 4]
 
 
 def test_a_hub_that_cannot_be_reached_is_given_up_in_seconds(hub):
@@ -145,36 +147,36 @@ def test_a_hub_that_cannot_be_reached_is_given_up_in_seconds(hub):
     hub.server_close()
     with pytest.raises(CheckpointError, match=r"there is no folder 'some/model'.*failed 3 times"):
         fetch()
-    assert hub.pauses == [1, 2]
+    assert hub.delays == [1, 2]
 
 
 @pytest.mark.parametrize(
-    ("step", "status", "code", "token", "named"),
+    ("step", "status", "code", "token", "message"),
     [
         ("config.json", 401, "GatedRepo", None, "The model is gated: accept its terms on the hub, and set HF_TOKEN"),
         (HEADER, 403, "GatedRepo", "hf_made_up", "The model is gated.*HF_TOKEN.*the token that is in use has none"),
         (INFO, 401, "RepoNotFound", None, "private or gated, set HF_TOKEN"),
     ],
 )
-def test_a_gated_or_private_model_names_the_token(hub, monkeypatch, step, status, code, token, named):
+def test_a_gated_or_private_model_names_the_token(hub, monkeypatch, step, status, code, token, message):
     hub.failures[step] = [(status, {"X-Error-Code": code})] * 9
     if token:
         monkeypatch.setenv("HF_TOKEN", token)
-    with pytest.raises(CheckpointError, match=named) as caught:
+    with pytest.raises(CheckpointError, match=message) as caught:
         fetch()
-    assert hub.pauses == [] and "hf_made_up" not in str(caught.value)
+    assert hub.delays == [] and "hf_made_up" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "named"),
+    ("name", "content", "message"),
     [
         ("hf_quant_config.json", dict(quantization=dict(quant_algo="NVFP4")), "NVFP4"),
         ("adapter_config.json", dict(peft_type="LORA"), "some/model holds a LoRA"),
     ],
 )
-def test_a_side_file_on_the_hub_is_read_before_any_weight(hub, qwen_fp8, name, content, named):
+def test_a_side_file_on_the_hub_is_read_before_any_weight(hub, qwen_fp8, name, content, message):
     hub.files["model.safetensors"] = (qwen_fp8.folder / "model.safetensors").read_bytes()
     hub.files[name] = json.dumps(content).encode()
-    with pytest.raises(CheckpointError, match=named):
+    with pytest.raises(CheckpointError, match=message):
         LLM(NAME, **tiny.SMALL)
     assert WEIGHTS not in hub.requests

@@ -1,4 +1,4 @@
-"""Every key of a quantization config is honoured, refused or named, in config.json and in the files beside it."""
+"""Tests that each quantization key, in config.json or a file beside it, is honoured, refused or reported."""
 
 import json
 import subprocess
@@ -15,7 +15,9 @@ from tpu_serve.config import engine_config
 from tpu_serve.planning.forecast import forecast
 
 
-class WiderAttention(Gptq):
+class EightBitAttention(Gptq):
+    """Writes GPTQ with 8 bits in the attention modules."""
+
     def encode(self, name, matrix):
         return (Gptq(8, 32, sym=False) if "self_attn" in name else super()).encode(name, matrix)
 
@@ -27,7 +29,7 @@ STORED = {
     "awq": Awq(32),
     "gptq": Gptq(4, 32, sym=False),
     "gptq v2": Gptq(4, 32, sym=False, version="gptq_v2"),
-    "gptq, 8 bits in attention": WiderAttention(4, 32, sym=False),
+    "gptq, 8 bits in attention": EightBitAttention(4, 32, sym=False),
     "fp8 by tensor": Fp8(),
     "inverse fp8": InverseFp8("block", [32, 16]),
     "fp8 by channel": Compressed("float", "channel"),
@@ -37,6 +39,7 @@ STORED = {
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
+    """Returns a function that gives the tiny model in one of the `STORED` formats, writing each only once."""
     models = {}
 
     def model(name):
@@ -47,8 +50,8 @@ def written(tmp_path_factory):
     return model
 
 
-def described(folder, section, **side_files):
-    """The report for a folder with a config and no weights."""
+def plan_report(folder, section, **side_files):
+    """Returns the plan's report for a folder that has this quantization config and no weights."""
     for name, content in side_files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     write_config(folder, QWEN3_30B | dict(num_hidden_layers=2), section)
@@ -67,7 +70,7 @@ def test_scales_that_divide(tmp_path, method, block):
 
 def test_a_scale_that_divides_by_zero(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight_scale_inv"
-    model = tiny.write(tmp_path / "sound", "llama", stored=InverseFp8("row"))
+    model = tiny.write(tmp_path / "intact", "llama", stored=InverseFp8("row"))
     with pytest.raises(CheckpointError, match=f"{name} holds zero"):
         model.edited(tmp_path / "model", tensors=lambda tensors: tensors[name][3].zero_()).llm()
 
@@ -80,7 +83,7 @@ RULES = {
     "mtp": dict(bits=2),
 }
 OLD_AWQ = dict(zero_point=True, q_group_size=32, w_bit=4, version="GEMM")
-READ = {
+EQUIVALENT_CONFIGS = {
     "awq_marlin": ("awq", STORED["awq"].section | dict(quant_method="awq_marlin"), {}),
     "gptq_marlin": ("gptq", STORED["gptq"].section | dict(quant_method="gptq_marlin"), {}),
     "fbgemm_fp8": ("fp8 by channel", dict(quant_method="fbgemm_fp8", activation_scale_ub=1200.0), {}),
@@ -115,9 +118,9 @@ READ = {
 }
 
 
-@pytest.mark.parametrize("label", READ)
-def test_other_labels_of_a_layout_that_is_read(tmp_path, written, label):
-    stored, section, side_files = READ[label]
+@pytest.mark.parametrize("label", EQUIVALENT_CONFIGS)
+def test_other_names_for_a_supported_format(tmp_path, written, label):
+    stored, section, side_files = EQUIVALENT_CONFIGS[label]
     model = written(stored).edited(tmp_path / "model", lambda config: config.update(quantization_config=section))
     for name, content in side_files.items():
         (model.folder / name).write_text(json.dumps(content))
@@ -138,7 +141,7 @@ def in_group(**changes):
 
 
 @pytest.mark.parametrize(
-    ("section", "named"),
+    ("section", "message"),
     [
         (GPTQ | dict(rotation="hadamard"), "rotation is 'hadamard', which needs a transform"),
         (AWQ | dict(rotation="random"), "rotation is 'random'"),
@@ -172,14 +175,14 @@ def in_group(**changes):
         (dict(bits=4, group_size=64), "name no quant_method"),
     ],
 )
-def test_a_key_that_cannot_be_honoured(tmp_path, section, named):
+def test_a_key_that_cannot_be_honoured(tmp_path, section, message):
     with pytest.raises(CheckpointError) as caught:
-        described(tmp_path, section)
-    assert named in str(caught.value)
+        plan_report(tmp_path, section)
+    assert message in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("section", "side_files", "named"),
+    ("section", "side_files", "message"),
     [
         (None, dict(hf_quant_config=modelopt("NVFP4", group_size=16)), "hf_quant_config.json.*NVFP4"),
         (None, dict(quantize_config=dict(bits=3, group_size=128)), "quantize_config.json.*bits"),
@@ -199,13 +202,13 @@ def test_a_key_that_cannot_be_honoured(tmp_path, section, named):
         (with_rule(bits=4), dict(quantize_config=with_rule(bits=4, rotation="hadamard")), "hadamard"),
     ],
 )
-def test_a_side_file_that_cannot_be_honoured(tmp_path, section, side_files, named):
-    with pytest.raises(CheckpointError, match=named):
-        described(tmp_path, section, **side_files)
+def test_a_side_file_that_cannot_be_honoured(tmp_path, section, side_files, message):
+    with pytest.raises(CheckpointError, match=message):
+        plan_report(tmp_path, section, **side_files)
 
 
 @pytest.mark.parametrize(
-    ("section", "stray"),
+    ("section", "extra_keys"),
     [
         (GPTQ, dict(version="gemm", checkpoint_format="gptq")),
         (GPTQ, dict(version="0.7.1", data_type="INT4", act_bits=8)),
@@ -216,13 +219,13 @@ def test_a_side_file_that_cannot_be_honoured(tmp_path, section, side_files, name
         (FP8, in_group(weights=dict(actorder="none")) | dict(kv_cache_scheme="fp8")),
     ],
 )
-def test_a_spelling_that_changes_nothing(tmp_path, section, stray):
-    assert described(tmp_path, section | stray).kernels == described(tmp_path, section).kernels
+def test_a_spelling_that_changes_nothing(tmp_path, section, extra_keys):
+    assert plan_report(tmp_path, section | extra_keys).kernels == plan_report(tmp_path, section).kernels
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize("content", [GPTQ | dict(desc_act=True), dict(bits=4, group_size=128), dict(unrelated=1)])
-def test_a_side_file_beside_plain_weights_is_skipped_with_a_note(tmp_path, qwen, content, quantization):
+def test_a_side_file_beside_unquantized_weights_is_skipped_with_a_note(tmp_path, qwen, content, quantization):
     folder, config = qwen.edited(tmp_path / "model").folder, engine_config(dict(quantization=quantization))
     (folder / "quantize_config.json").write_text(json.dumps(content))
     report, clean = (forecast(str(each), config, "v6e-1", False) for each in (folder, qwen.folder))
@@ -230,7 +233,7 @@ def test_a_side_file_beside_plain_weights_is_skipped_with_a_note(tmp_path, qwen,
     assert "Skipped quantize_config.json: the weights are not quantized." in report.notes
 
 
-def test_a_side_file_for_the_cache_alone_applies_to_plain_weights(tmp_path, qwen):
+def test_a_side_file_for_the_cache_alone_applies_to_unquantized_weights(tmp_path, qwen):
     scales = {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}
     folder = qwen.edited(tmp_path / "model", tensors=lambda tensors: tensors.update(scales)).folder
     (folder / "hf_quant_config.json").write_text(json.dumps(modelopt(None, kv_cache_quant_algo="INT8")))
@@ -238,20 +241,20 @@ def test_a_side_file_for_the_cache_alone_applies_to_plain_weights(tmp_path, qwen
         forecast(str(folder), engine_config(dict(kv_cache_dtype="fp8")), "v6e-1", False)
 
 
-def test_lists_of_plain_modules_add_up(tmp_path):
+def test_lists_of_unquantized_modules_are_joined(tmp_path):
     first, second = (GPTQ | dict(modules_to_not_convert=[name]) for name in ("self_attn", "experts"))
-    rows = described(tmp_path, first, quantize_config=second).kernels
-    assert not [row for row in rows if "int4" in row.arithmetic]
+    rows = plan_report(tmp_path, first, quantize_config=second).kernels
+    assert rows and not [row for row in rows if "int4" in row.arithmetic]
 
 
 @pytest.mark.parametrize("content", [GPTQ, dict(bits=4, group_size=128)])
 def test_a_side_file_of_another_method_is_skipped_with_a_note(tmp_path, content):
-    report = described(tmp_path, FP8, quantize_config=content)
+    report = plan_report(tmp_path, FP8, quantize_config=content)
     assert "Skipped quantize_config.json: config.json says that the method is compressed-tensors." in report.notes
 
 
 @pytest.mark.parametrize(
-    ("section", "plain"),
+    ("section", "unquantized"),
     [
         (modelopt("FP8", exclude_modules=["*.self_attn.*"]), "attention projections"),
         (GPTQ | dict(modules_in_block_to_quantize=[["self_attn.q_proj", "k_proj", "v_proj"], ["o_proj"]]), "experts"),
@@ -259,10 +262,10 @@ def test_a_side_file_of_another_method_is_skipped_with_a_note(tmp_path, content)
         (AUTO_ROUND | dict(extra_config={"self_attn": dict(bits=16)}), "attention projections"),
     ],
 )
-def test_a_plan_without_weights_knows_which_modules_are_plain(tmp_path, section, plain):
-    report = described(tmp_path, None, **{"hf_quant_config" if "producer" in section else "quantize_config": section})
-    wide = {row.layer for row in report.kernels if row.arithmetic.startswith("bfloat16 weights")}
-    assert wide == {plain, "router", "head"}
+def test_a_plan_without_weights_knows_which_modules_are_unquantized(tmp_path, section, unquantized):
+    report = plan_report(tmp_path, None, **{"hf_quant_config" if "producer" in section else "quantize_config": section})
+    found = {row.layer for row in report.kernels if row.arithmetic.startswith("bfloat16 weights")}
+    assert found == {unquantized, "router", "head"}
 
 
 def test_unknown_keys_are_named_in_one_line(tmp_path, qwen_fp8, caplog):
@@ -279,7 +282,7 @@ def test_unknown_keys_are_named_in_one_line(tmp_path, qwen_fp8, caplog):
 
 
 def test_unknown_keys_of_rules_and_side_files_are_named_too(tmp_path):
-    report = described(tmp_path, GPTQ | dict(dynamic={".*": dict(twist=1)}), quantize_config=GPTQ | dict(offset=3))
+    report = plan_report(tmp_path, GPTQ | dict(dynamic={".*": dict(twist=1)}), quantize_config=GPTQ | dict(offset=3))
     assert [note[-18:] for note in report.notes if "unknown" in note] == ["'offset', 'twist'."]
 
 
@@ -287,7 +290,7 @@ def test_what_transformers_writes_has_no_unknown_key(tmp_path):
     from transformers import AwqConfig, FineGrainedFP8Config, GPTQConfig
 
     for config in (AwqConfig(), FineGrainedFP8Config(), GPTQConfig(4, dataset="c4")):
-        assert not [note for note in described(tmp_path, config.to_dict()).notes if "unknown" in note]
+        assert not [note for note in plan_report(tmp_path, config.to_dict()).notes if "unknown" in note]
 
 
 def test_an_fp8_cache_takes_no_scales_that_were_made_for_another_type(tmp_path):

@@ -1,4 +1,4 @@
-"""Weights are read in few and large pieces, as the kernel counts them, and within a bound on memory."""
+"""Tests that weights are loaded with few, large reads, as Linux counts them, and within a bound on memory."""
 
 import re
 import threading
@@ -23,7 +23,8 @@ from tpu_serve.planning.planner import Planner
 COUNTERS = Path("/proc/self/io")
 
 
-def counts():
+def read_counts():
+    """Returns how many read calls this process has made, and how many bytes they have read."""
     return [int(re.search(rf"{name}: (\d+)", COUNTERS.read_text())[1]) for name in ("syscr", "rchar")]
 
 
@@ -39,13 +40,13 @@ def load(stage):
 @pytest.mark.skipif(not COUNTERS.exists(), reason="only Linux counts a process's reads")
 @pytest.mark.parametrize("stored", [Compressed("float", "channel"), Awq(32)], ids=["fp8", "awq"])
 def test_many_small_tensors_take_few_reads_however_many_devices_share_them(tmp_path, monkeypatch, stored):
-    monkeypatch.setattr(reading, "GAP_BYTES", 2**12)  # in proportion to so small a model
+    monkeypatch.setattr(reading, "GAP_BYTES", 2**12)  # scaled down to suit the tiny model
     model = tiny.write(tmp_path, stored=stored, num_experts=64, moe_intermediate_size=128)
     stage = stage_of(model, tensor_parallel_size=4, enable_expert_parallel=False)
     load(stage)  # so that nothing is left to import
-    before = counts()
+    before = read_counts()
     load(stage)
-    reads, size = (after - earlier for after, earlier in zip(counts(), before, strict=True))
+    reads, size = (after - earlier for after, earlier in zip(read_counts(), before, strict=True))
     assert reads < 60  # for over 800 tensors, each of which four devices need
     assert 0.95 < size / (model.folder / "model.safetensors").stat().st_size < 1.2
 
@@ -85,7 +86,7 @@ def test_the_tasks_of_a_large_extent_run_side_by_side_on_one_copy(tmp_path, monk
         extent = reading.Extent(file, index // 4 * size, (index // 4 + 1) * size)
         return reading.Task(run, (extent,))
 
-    jobs, before = list(reading.jobs(map(task, range(32)))), counts()[1]
+    jobs, before = list(reading.jobs(map(task, range(32)))), read_counts()[1]
     tracemalloc.start()
     try:
         with ThreadPoolExecutor(4) as threads:
@@ -94,7 +95,8 @@ def test_the_tasks_of_a_large_extent_run_side_by_side_on_one_copy(tmp_path, monk
     finally:
         tracemalloc.stop()
     assert sorted(seen) == list(range(32))
-    assert counts()[1] - before < 8.5 * size and peak < 2.5 * size  # of eight extents, one ends as the next begins
+    assert read_counts()[1] - before < 8.5 * size  # each of the eight extents is read once
+    assert peak < 2.5 * size  # at most two are in memory, while one ends and the next begins
 
 
 def test_matrices_that_are_larger_than_a_job(tmp_path, monkeypatch):

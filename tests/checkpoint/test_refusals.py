@@ -1,4 +1,4 @@
-"""Each mistake gets a short error of our own that names its cause."""
+"""Tests that each mistake in a checkpoint, a setting or a request gets a short tpu-serve error that names its cause."""
 
 import json
 import os
@@ -22,6 +22,7 @@ ROTATED = dict(
 
 
 def refusal(kind, action):
+    """Returns the message of the error that `action` must raise, after checking that it is short."""
     with pytest.raises(kind) as caught:
         action()
     assert len(str(caught.value)) < 2000
@@ -33,7 +34,7 @@ def weights(config):
 
 
 @pytest.mark.parametrize(
-    ("edit", "named"),
+    ("edit", "expected"),
     [
         (lambda c: c.update(architectures=["MambaForCausalLM"]), "'MambaForCausalLM' is not supported"),
         (lambda c: c.pop("architectures"), "architectures"),
@@ -76,11 +77,11 @@ def weights(config):
         (lambda c: weights(c).update(type="int"), "is float8_e4m3fn"),
     ],
 )
-def test_a_config_that_cannot_run(tmp_path, qwen_fp8, edit, named):
-    assert named in refusal(CheckpointError, qwen_fp8.edited(tmp_path / "model", config=edit).llm)
+def test_a_config_that_cannot_run(tmp_path, qwen_fp8, edit, expected):
+    assert expected in refusal(CheckpointError, qwen_fp8.edited(tmp_path / "model", config=edit).llm)
 
 
-def test_faulty_tensors_are_reported_together(tmp_path, qwen_fp8):
+def test_bad_tensors_are_reported_together(tmp_path, qwen_fp8):
     def damage(tensors):
         del tensors[EXPERT], tensors[f"{Q_PROJ}_scale"]
         tensors["model.norm.weight"] = torch.ones(95)
@@ -92,17 +93,17 @@ def test_faulty_tensors_are_reported_together(tmp_path, qwen_fp8):
     assert f"{Q_PROJ}_scale is missing" in message
     assert "model.norm.weight has the shape [95], but config.json implies [96]" in message
     assert "model.adapter.weight is not part of this model" in message
-    assert "layers.0.self_attn.k_proj.weight_scale is not part of this model" in message  # its weight is plain
+    assert "layers.0.self_attn.k_proj.weight_scale is not part of this model" in message  # its weight is a float
 
 
-def test_a_lost_shard_hides_no_other_fault_and_adds_none(tmp_path, qwen):
+def test_a_missing_file_hides_no_other_problem_and_adds_none(tmp_path, qwen):
     model = qwen.edited(
         tmp_path / "model",
         tensors=lambda t: [t.pop(name) for name in list(t) if "layers.1" in name or "layers.0.mlp.experts" in name],
     )
     names = load_file(qwen.folder / "model.safetensors")
-    places = {name: "lost.safetensors" if "layers.1" in name else "model.safetensors" for name in names}
-    (model.folder / "model.safetensors.index.json").write_text(json.dumps(dict(weight_map=places)))
+    weight_map = {name: "lost.safetensors" if "layers.1" in name else "model.safetensors" for name in names}
+    (model.folder / "model.safetensors.index.json").write_text(json.dumps(dict(weight_map=weight_map)))
     message = refusal(CheckpointError, model.llm)
     assert "lost.safetensors is missing" in message and "layers.1" not in message
     assert all(f"experts.0.{name}_proj" in message for name in ("gate", "up", "down")) and message.endswith("18 more")
@@ -115,7 +116,7 @@ def test_an_unknown_architecture_is_not_blamed_on_remote_code(tmp_path, qwen):
 
 
 @pytest.mark.parametrize("with_base", [True, False])
-def test_an_adapter_is_never_passed_over(tmp_path, qwen, with_base):
+def test_an_adapter_is_never_silently_skipped(tmp_path, qwen, with_base):
     folder = qwen.edited(tmp_path / "model").folder if with_base else tmp_path
     (folder / "adapter_config.json").write_text(json.dumps(dict(peft_type="LORA", r=4)))
     save_file(
@@ -133,13 +134,13 @@ def test_pickles_are_named_and_never_opened(tmp_path, qwen):
 
 
 @pytest.mark.parametrize(("name", "value"), [(f"{EXPERT}_scale", torch.inf), (Q_PROJ, torch.nan)])
-def test_numbers_that_are_not(tmp_path, qwen_fp8, name, value):
+def test_nan_or_infinity_in_a_tensor(tmp_path, qwen_fp8, name, value):
     model = qwen_fp8.edited(tmp_path / "model", tensors=lambda tensors: tensors[name][3].fill_(value))
     assert f"{name} holds NaN" in refusal(CheckpointError, model.llm)
 
 
 @pytest.mark.parametrize(
-    ("file", "edit", "named"),
+    ("file", "edit", "expected"),
     [
         ("config.json", None, "config.json"),
         ("config.json", lambda content: content[:-5], "not valid JSON"),
@@ -158,11 +159,11 @@ def test_numbers_that_are_not(tmp_path, qwen_fp8, name, value):
         ("model.safetensors.index.json", lambda _: b'{"weight_map": {"a": "../b"}}', "same folder"),
     ],
 )
-def test_a_damaged_file(tmp_path, qwen, file, edit, named):
+def test_a_damaged_file(tmp_path, qwen, file, edit, expected):
     model = qwen.edited(tmp_path / "model")
     path = model.folder / file
     path.write_bytes(edit(path.read_bytes() if path.exists() else b"")) if edit else path.unlink()
-    assert named in refusal(CheckpointError, model.llm)
+    assert expected in refusal(CheckpointError, model.llm)
 
 
 def test_a_wrong_path(tmp_path, qwen):
@@ -173,8 +174,8 @@ def test_a_wrong_path(tmp_path, qwen):
     assert "is a file" in refusal(CheckpointError, lambda: LLM(qwen.folder / "config.json"))
 
 
-@pytest.mark.parametrize(("offline", "named"), [("0", "404 Not Found"), ("1", "HF_HUB_OFFLINE")])
-def test_a_hub_that_fails(tmp_path, offline, named):
+@pytest.mark.parametrize(("offline", "expected"), [("0", "404 Not Found"), ("1", "HF_HUB_OFFLINE")])
+def test_a_hub_that_fails(tmp_path, offline, expected):
     class Empty(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_error(404)
@@ -182,15 +183,15 @@ def test_a_hub_that_fails(tmp_path, offline, named):
     with HTTPServer(("127.0.0.1", 0), Empty) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = dict(HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}", HF_HUB_OFFLINE=offline, HF_HOME=tmp_path)
-        words = [COMMAND, "convert", "some/model", tmp_path / "out"]
-        result = subprocess.run(words, env=os.environ | settings, capture_output=True, text=True, check=False)
+        command = [COMMAND, "convert", "some/model", tmp_path / "out"]
+        result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
         hub.shutdown()
     assert result.returncode and "Traceback" not in result.stderr
-    assert "there is no folder 'some/model'" in result.stderr and named in result.stderr
+    assert "there is no folder 'some/model'" in result.stderr and expected in result.stderr
 
 
 @pytest.mark.parametrize(
-    ("settings", "named"),
+    ("settings", "expected"),
     [
         (dict(dtype="float16"), "dtype should be"),
         (dict(swap_space=4), "swap_space is not a supported option"),
@@ -214,8 +215,8 @@ def test_a_hub_that_fails(tmp_path, offline, named):
         (dict(revision="main"), "is a folder"),
     ],
 )
-def test_a_wrong_setting(qwen, settings, named):
-    assert named in refusal(ConfigError, lambda: qwen.llm(**settings))
+def test_a_wrong_setting(qwen, settings, expected):
+    assert expected in refusal(ConfigError, lambda: qwen.llm(**settings))
 
 
 def test_nothing_is_quantized_twice(qwen_fp8):
@@ -252,13 +253,13 @@ def test_an_impossible_parameter(params):
     assert edited == SamplingParams()
 
 
-def test_numpy_numbers_are_numbers(llm):
+def test_numpy_numbers_are_accepted(llm):
     (result,) = tiny.run(llm, [np.arange(3)], max_tokens=np.int64(2), top_p=np.float32(0.5), stop_token_ids=(7,))
     assert (result.prompt_token_ids, len(result.outputs[0].token_ids)) == ([0, 1, 2], 2)
 
 
 @pytest.mark.parametrize(
-    ("prompt", "params", "named"),
+    ("prompt", "params", "expected"),
     [
         ("", {}, "empty"),
         ({"prompt_token_ids": []}, {}, "empty"),
@@ -274,17 +275,17 @@ def test_numpy_numbers_are_numbers(llm):
         ("a", dict(min_tokens=128, max_tokens=None), "min_tokens"),
     ],
 )
-def test_a_bad_request_leaves_the_engine_usable(qwen, llm, prompt, params, named):
+def test_a_bad_request_leaves_the_engine_usable(qwen, llm, prompt, params, expected):
     both = [SamplingParams(), SamplingParams(**params)]
     message = refusal(RequestError, lambda: llm.generate(["good", prompt], both, use_tqdm=False))
     assert message.startswith("prompt 1: ")
-    assert named in message
-    assert named in refusal(RequestError, lambda: llm.stream(prompt, both[1]))
+    assert expected in message
+    assert expected in refusal(RequestError, lambda: llm.stream(prompt, both[1]))
     assert tiny.run(llm, [[4, 5]], max_tokens=2)[0].outputs[0].token_ids == qwen.greedy([4, 5], 2)
 
 
 @pytest.mark.parametrize(
-    ("messages", "options", "named"),
+    ("messages", "options", "expected"),
     [
         ([], {}, "one or more messages"),
         ("Hello", {}, "list"),
@@ -295,8 +296,8 @@ def test_a_bad_request_leaves_the_engine_usable(qwen, llm, prompt, params, named
         ([{"role": "user", "content": "a"}], dict(chat_template_kwargs=dict(chat_template="x")), "chat_template"),
     ],
 )
-def test_a_bad_conversation(llm, messages, options, named):
-    assert named in refusal(RequestError, lambda: llm.chat(messages, **options))
+def test_a_bad_conversation(llm, messages, options, expected):
+    assert expected in refusal(RequestError, lambda: llm.chat(messages, **options))
 
 
 def test_text_needs_the_tokenizer(qwen):
