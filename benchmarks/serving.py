@@ -1,7 +1,8 @@
-"""What serving costs: `tpu-serve bench` over each protocol beside `LLM.generate`, as `python benchmarks/serving.py`.
+"""Measures the overhead of serving, by comparing `tpu-serve bench` over each protocol with `LLM.generate`.
 
-All three complete the same prompts with the same settings, taking turns in each round, and the server streams. The
-best round counts, for each alike. The server, the load and `LLM` share this machine's cores.
+Run it as `python benchmarks/serving.py`. All three complete the same prompts with the same settings, taking turns in
+each round, and the server streams. Each is scored by its best round. The server, the load generator and `LLM` share
+this machine's cores.
 """
 
 import argparse
@@ -58,7 +59,7 @@ def main() -> None:
                 log += server.stderr.readline() or sys.exit(log)
             url, target = re.search(r"Listening on (\S+) and, for gRPC, on (\S+)\.\n", log).groups()
             llm = LLM(arguments.model, enable_prefix_caching=False, use_tqdm_on_load=False, **settings)
-            offline(llm, load)  # compiles
+            offline(llm, load)  # This first run compiles.
             contenders = {
                 "LLM.generate": partial(offline, llm),
                 "HTTP": partial(served, url),
@@ -70,8 +71,11 @@ def main() -> None:
 
     speeds = {name: [each[name]["output_tokens_per_second"] for each in rounds] for name in contenders}
     print(f"{'':14}{'tokens/s':>10}{'ratio':>8}   all rounds")
-    for name, own in speeds.items():
-        print(f"{name:14}{max(own):10.1f}{max(own) / max(speeds['LLM.generate']):8.2f}  ", *(f"{s:.1f}" for s in own))
+    for name, samples in speeds.items():
+        print(
+            f"{name:14}{max(samples):10.1f}{max(samples) / max(speeds['LLM.generate']):8.2f}  ",
+            *(f"{s:.1f}" for s in samples),
+        )
 
 
 if __name__ == "__main__":

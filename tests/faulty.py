@@ -1,4 +1,7 @@
-"""`tpu-serve serve`, with an engine that files in $FAULTS control: `loading` and `hold` stall it, `die` kills it."""
+"""Runs `tpu-serve serve` with an engine that a test can break by creating files in the folder $FAULTS.
+
+The file `loading` stalls warm-up, `hold` stalls each step, and `die` makes the next step raise.
+"""
 
 import os
 import sys

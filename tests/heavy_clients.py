@@ -1,6 +1,6 @@
-"""Clients that ask for as much as they can, and what each costs a stream, a short request and a probe beside it.
+"""Runs clients that ask for as much as they can, and measures how each delays a stream, a short request and a probe.
 
-The times are reported and never judged. A heavy client is a fault only if it, or a bystander, gets a wrong answer.
+The times are only reported. A run fails only if the heavy client or one of those bystanders gets a wrong answer.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ def send(server, data):
 
 
 def status_of(connection):
-    """Reads the whole reply, but parses none of it, which would hold up the bystanders' threads."""
+    """Reads a whole reply and returns its status. Parsing the body would delay the bystanders' threads."""
     with connection, connection.makefile("rb") as reply:
         status = int(reply.readline().split()[1])
         while reply.read(2**20):
@@ -51,7 +51,7 @@ def status_of(connection):
 
 
 def empty_messages(count):
-    """A ChatRequest whose conversation has that many."""
+    """Returns a serialized ChatRequest with `count` empty messages."""
     size = 2 * count
     return b"\x12" + bytes(size >> shift & 0x7F | 0x80 * (shift < 28) for shift in range(0, 35, 7)) + b"\n\0" * count
 
@@ -127,6 +127,7 @@ CLIENTS = [
 
 
 def longest_gap(server, started, done):
+    """Streams completions until `done`, and returns the longest time between two chunks."""
     longest = 0
     while not done.is_set():
         with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS | dict(stream=True), timeout=None) as r:
@@ -140,7 +141,7 @@ def longest_gap(server, started, done):
 
 
 def longest_wait(server, done, data, statuses):
-    """Each request comes on a new connection, as a probe's does."""
+    """Repeats a request until `done`, each time on a new connection as a probe does, and returns the longest wait."""
     longest = 0
     while not done.wait(0.05):
         began = time.monotonic()
@@ -150,15 +151,17 @@ def longest_wait(server, done, data, statuses):
     return longest
 
 
-def most_growth(server, done):
+def peak_growth(server, done):
+    """Returns the peak growth of the server's resident memory until `done`, in MB."""
     process = psutil.Process(server.process.pid)
-    first = most = process.memory_info().rss
+    first = peak = process.memory_info().rss
     while not done.wait(0.02):
-        most = max(most, process.memory_info().rss)
-    return (most - first) / 1e6
+        peak = max(peak, process.memory_info().rss)
+    return (peak - first) / 1e6
 
 
 def beside_bystanders(server, client, scale):
+    """Runs one heavy client. Returns whether its answer was right, and the futures of the four measurements."""
     started, done = threading.Event(), threading.Event()
     live = b"GET /live HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n"
     short = request(prompt="short", max_tokens=1)
@@ -168,7 +171,7 @@ def beside_bystanders(server, client, scale):
             wait_for(lambda: started.is_set() or figures[0].done())
             figures.append(threads.submit(longest_wait, server, done, short, {200, 429} if client is burst else {200}))
             figures.append(threads.submit(longest_wait, server, done, live, {200}))
-            figures.append(threads.submit(most_growth, server, done))
+            figures.append(threads.submit(peak_growth, server, done))
             is_right = client(server, scale)
             time.sleep(0.2)
         finally:
@@ -178,9 +181,9 @@ def beside_bystanders(server, client, scale):
 
 
 def report(scale):
-    """Prints a row for each heavy client, and returns the faults."""
-    faults, (_, most_files) = [], resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    """Prints a row for each heavy client, and returns the failures."""
+    failures, (_, max_files) = [], resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     with tempfile.TemporaryDirectory() as folder:
         tiny.write(Path(folder), max_position_embeddings=CONTEXT, **SMALL)
         with Server(folder, f"--max-num-seqs={SLOTS}", f"--max-num-queued-reqs={QUEUED}") as server:
@@ -188,10 +191,10 @@ def report(scale):
             print(f"{'beside':20}{'stream gap, s':>16}{'short request, s':>18}{'/live, s':>10}{'growth, MB':>12}")
             for client in CLIENTS:
                 name, (is_right, figures) = client.__name__.replace("_", " "), beside_bystanders(server, client, scale)
-                faults += [f"{name}: {figure.exception()!r}" for figure in figures if figure.exception()]
-                faults += [] if is_right else [f"{name}: wrong"]
+                failures += [f"{name}: {figure.exception()!r}" for figure in figures if figure.exception()]
+                failures += [] if is_right else [f"{name}: wrong"]
                 gap, short, live, growth = (float("nan") if each.exception() else each.result() for each in figures)
                 print(f"{name:20}{gap:16.2f}{short:18.2f}{live:10.2f}{growth:12.0f}", flush=True)
             if server.stop() or "Traceback" in server.log:
-                faults.append("the heavy clients' server failed, or logged a traceback")
-    return faults
+                failures.append("the heavy clients' server failed, or logged a traceback")
+    return failures

@@ -1,4 +1,4 @@
-"""Real server processes on loopback, and other people's clients for them."""
+"""Starts real server processes on loopback for tests, and connects standard clients to them."""
 
 import os
 import re
@@ -25,24 +25,28 @@ BADLY_TIMED = [sys.executable, Path(__file__).with_name("badly_timed.py")]
 KEY = "key-that-must-not-be-logged"
 METADATA = [("authorization", f"Bearer {KEY}")]
 PROMPT = "A private tide"
-PATIENCE = 120  # seconds; it only ends a test that would otherwise hang
+PATIENCE = 120  # A timeout in seconds, which only ends a test that would otherwise hang.
 
 
 def wait_for(condition):
+    """Polls until the condition returns a true value, and returns that value."""
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, "the condition never became true"
         time.sleep(0.02)
     return result
 
 
 def vllm_request(prompt=PROMPT, *, stream=False, request_id="", **sampling):
+    """Returns a request for vLLM's gRPC service, by default for 8 greedy tokens."""
     source = dict(text=prompt) if isinstance(prompt, str) else dict(tokenized=dict(input_ids=prompt))
     sampling = dict(temperature=0, max_tokens=8, ignore_eos=True) | sampling
     return vllm_engine_pb2.GenerateRequest(request_id=request_id, stream=stream, sampling_params=sampling, **source)
 
 
 class Server:
+    """A `tpu-serve serve` process. As a context manager, it waits until the process listens, and kills it on exit."""
+
     def __init__(self, model, *flags, command=(COMMAND,), **environment):
         words = [*command, "serve", model, "--port=0", "--grpc-port=0", "--dtype=float32", "--no-use-tqdm-on-load"]
         self.start([*words, *flags], os.environ | environment)
@@ -66,6 +70,7 @@ class Server:
         return os.pread(self._log.fileno(), 10**8, 0).decode()
 
     def logged(self, pattern):
+        """Waits until the log matches the pattern and returns the match. It fails if the process exits first."""
         wait_for(lambda: re.search(pattern, self.log) or self.process.poll() is not None)
         found = re.search(pattern, self.log)
         assert found, self.log
@@ -76,7 +81,7 @@ class Server:
         return self
 
     def cap_memory(self, headroom=2**30):
-        """From now on it may allocate only so much more than it has."""
+        """Limits the process to `headroom` bytes more than it has allocated so far."""
         limit = psutil.Process(self.process.pid).memory_info().data + headroom
         resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
         return self
@@ -106,6 +111,7 @@ class Server:
         return vllm_engine_pb2_grpc.VllmEngineStub(self.channel)
 
     def metric(self, name, **labels):
+        """Returns the value of the one sample of `vllm:<name>` that has these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
         (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]

@@ -1,8 +1,9 @@
-"""Soaks a server of its own, with a tiny model, on loopback: `python tests/soak.py [--requests 10000]`.
+"""Soak-tests a server that it starts on loopback with a tiny model: `python tests/soak.py [--requests 10000]`.
 
-Each round is mixed traffic on both protocols, then a burst of ten times the queue's limit. A canary runs beside it.
-Then a second server meets each of the heavy clients beside a stream, and the stream's longest gap is reported.
-The status is 1 if an answer is wrong or missing, a page leaks, a program is compiled after warm-up, or memory grows.
+Each round is mixed traffic on both protocols, then a burst of ten times the queue's limit. A canary client with
+known answers runs throughout. Then each heavy client runs against a second server beside a stream, and the stream's
+longest gap is reported. The exit status is 1 if an answer is wrong or missing, a KV cache block leaks, a program is
+compiled after warm-up, or memory grows.
 """
 
 import argparse
@@ -35,17 +36,19 @@ from tpu_serve.v1.inference_pb2_grpc import InferenceStub
 SEQUENCES, QUEUED, CLIENTS, ROUND = 8, 24, 16, 1000
 POOL_TOKENS = 640  # so few that sequences are preempted
 KINDS = {"short": 10, "shared prefix": 4, "long": 1, "cancelled": 3, "slow reader": 1}
-MOST_GROWTH = 2**24  # bytes, after the first round
+MAX_GROWTH = 2**24  # bytes, after the first round
 
 
 class Busy(Exception):
-    pass
+    """The server refused a request because its queue is full."""
 
 
 class Traffic:
+    """Sends random requests over all three protocols, and counts their outcomes and failures."""
+
     def __init__(self, model, http, channel):
-        self.http, self.own, self.vllms = http, InferenceStub(channel), VllmEngineStub(channel)
-        self.random, self.outcomes, self.faults = random.Random(0), Counter(), Counter()
+        self.http, self.native, self.vllm = http, InferenceStub(channel), VllmEngineStub(channel)
+        self.random, self.outcomes, self.failures = random.Random(0), Counter(), Counter()
         self.expected = cache(lambda prompt: model.greedy(prompt, 8))
         prefixes = [tiny.random_prompt(length, length) for length in (33, 70, 150)]
         self.known = [tuple(prefix + tiny.random_prompt(n, n)) for prefix in prefixes for n in (1, 5, 18)]
@@ -63,23 +66,23 @@ class Traffic:
     async def over_grpc(self, prompt, stream, **sampling):
         sampling = dict(temperature=0, ignore_eos=True) | sampling
         request = GenerateRequest(prompt_token_ids=dict(ids=prompt), sampling=sampling)
-        call = (self.own.GenerateStream if stream else self.own.Generate)(request)
+        call = (self.native.GenerateStream if stream else self.native.Generate)(request)
         async with aclosing(replies_of(call, stream)) as replies:
             async for reply in replies:
                 yield reply.choices[0].token_ids
 
-    async def over_vllms_grpc(self, prompt, stream, **sampling):
-        call = self.vllms.Generate(vllm_request(prompt, stream=stream, **sampling))
+    async def over_vllm_grpc(self, prompt, stream, **sampling):
+        call = self.vllm.Generate(vllm_request(prompt, stream=stream, **sampling))
         async with aclosing(replies_of(call, True)) as replies:
             async for reply in replies:
                 yield reply.chunk.token_ids if stream else reply.complete.output_ids
 
     async def request(self, kind):
-        choose, sampling, pause, want = self.random.choice, dict(max_tokens=8), 0, None
+        choose, sampling, pause, expected = self.random.choice, dict(max_tokens=8), 0, None
         prompt = self.random.choices(range(256), k=self.random.randint(1, 20))
         if kind in ("canary", "shared prefix", "burst"):
             prompt = list(choose(self.known))
-            want = self.expected(tuple(prompt))
+            expected = self.expected(tuple(prompt))
         elif kind == "long":
             prompt, sampling = self.random.choices(range(256), k=self.random.randint(200, 440)), dict(max_tokens=60)
         elif kind == "slow reader":
@@ -88,7 +91,7 @@ class Traffic:
             sampling = dict(max_tokens=400)
         else:
             sampling |= choose([{}, dict(temperature=1, top_p=0.9), dict(temperature=1, frequency_penalty=1)])
-        protocol, tokens = choose([self.over_http, self.over_http, self.over_grpc, self.over_vllms_grpc]), []
+        protocol, tokens = choose([self.over_http, self.over_http, self.over_grpc, self.over_vllm_grpc]), []
         try:
             async with (
                 asyncio.timeout(self.random.uniform(0, 0.3) if kind == "cancelled" else PATIENCE),
@@ -97,21 +100,21 @@ class Traffic:
                 async for piece in pieces:
                     tokens += piece
                     await asyncio.sleep(pause)
-            right = tokens == want if want else len(tokens) == sampling["max_tokens"]
-            (self.outcomes if right else self.faults)[f"{kind}: {'answered' if right else 'wrong'}"] += 1
+            right = tokens == expected if expected else len(tokens) == sampling["max_tokens"]
+            (self.outcomes if right else self.failures)[f"{kind}: {'answered' if right else 'wrong'}"] += 1
         except Busy:
             self.outcomes[f"{kind}: turned away"] += 1
             await asyncio.sleep(0.05)
         except TimeoutError:
-            (self.outcomes if kind == "cancelled" else self.faults)[f"{kind}: unanswered"] += 1
+            (self.outcomes if kind == "cancelled" else self.failures)[f"{kind}: unanswered"] += 1
         except (aiohttp.ClientError, grpc.RpcError, KeyError) as error:
-            self.faults[f"{kind}: {error!r}"] += 1
+            self.failures[f"{kind}: {error!r}"] += 1
 
     async def round(self, requests):
         kinds = self.random.choices(list(KINDS), list(KINDS.values()), k=requests)
 
         async def client():
-            while kinds and not self.faults:
+            while kinds and not self.failures:
                 await self.request(kinds.pop())
 
         async def load():
@@ -138,7 +141,7 @@ async def replies_of(call, stream):
 
 
 async def soak(model, server, requests):
-    """The outcomes, the faults, and the server's resident size after each round."""
+    """Runs the rounds, and returns the outcomes, the failures, and the server's resident size after each round."""
     sizes, rounds, started = [], max(requests // ROUND, 3), time.monotonic()
     async with (
         aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0), read_bufsize=2**20) as http,
@@ -147,7 +150,7 @@ async def soak(model, server, requests):
         traffic = Traffic(model, http, channel)
         for index in range(rounds):
             await traffic.round(-(-requests // rounds))
-            await asyncio.to_thread(server.wait_until_idle)  # with every page free
+            await asyncio.to_thread(server.wait_until_idle)  # This waits until every block is free.
             await asyncio.to_thread(
                 wait_for, lambda: not server.vllm.GetServerInfo(GetServerInfoRequest()).active_requests
             )
@@ -156,37 +159,37 @@ async def soak(model, server, requests):
                 f"round {index + 1} of {rounds}: {time.monotonic() - started:.0f} s, {sizes[-1] / 1e6:.1f} MB",
                 flush=True,
             )
-    return traffic.outcomes, traffic.faults, sizes
+    return traffic.outcomes, traffic.failures, sizes
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000, help="of mixed traffic; bursts and canaries are extra")
-    parser.add_argument("--scale", type=float, default=1, help="of the heavy clients' prompts and numbers")
+    parser.add_argument("--requests", type=int, default=10_000, help="mixed requests, besides bursts and canaries")
+    parser.add_argument("--scale", type=float, default=1, help="scales the heavy clients' prompts and counts")
     arguments = parser.parse_args()
     limits = [f"--max-num-seqs={SEQUENCES}", f"--max-num-queued-reqs={QUEUED}", "--max-num-batched-tokens=64"]
     limits += ["--async-scheduling", f"--kv-cache-memory-bytes={POOL_TOKENS * 2048}"]
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.write(Path(folder))
         with Server(folder, *limits, JAX_LOG_COMPILES="1") as server:
-            outcomes, faults, sizes = asyncio.run(soak(model, server.ready(), arguments.requests))
+            outcomes, failures, sizes = asyncio.run(soak(model, server.ready(), arguments.requests))
             outcomes["preemptions"] = int(server.metric("num_preemptions_total"))
             outcomes["cached prompt tokens"] = int(server.metric("prefix_cache_hits_total"))
             status = server.stop()
     warm_up, _, serving = server.log.partition("Ready.\n")
     needed = ["canary: answered", "burst: turned away", "cancelled: unanswered", "preemptions", "cached prompt tokens"]
-    faults.update(f"the load had no {name}" for name in needed if not outcomes[name])
+    failures.update(f"the load had no {name}" for name in needed if not outcomes[name])
     checks = {
         "a program was compiled after warm-up": "Compiling" in serving or "Compiling" not in warm_up,
         "the server failed, or logged a traceback": status or "Traceback" in serving,
-        "memory grew": max(sizes) - sizes[0] > MOST_GROWTH,
+        "memory grew": max(sizes) - sizes[0] > MAX_GROWTH,
     }
-    faults.update(name for name, failed in checks.items() if failed)
-    faults.update(heavy_clients.report(arguments.scale))
-    for prefix, counts in (("", outcomes), ("FAULT ", faults)):
+    failures.update(name for name, failed in checks.items() if failed)
+    failures.update(heavy_clients.report(arguments.scale))
+    for prefix, counts in (("", outcomes), ("FAILED ", failures)):
         for name, count in sorted(counts.items()):
             print(f"{count:8} {prefix}{name}")
-    return bool(faults)
+    return bool(failures)
 
 
 if __name__ == "__main__":

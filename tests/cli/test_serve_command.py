@@ -1,4 +1,4 @@
-"""The command lines of `serve`, vLLM's among them, and `bench`."""
+"""Tests the command lines of `serve` and `bench`, including flags pasted from vLLM."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ def execute(*words):
     return subprocess.run([COMMAND, *words], capture_output=True, text=True, timeout=PATIENCE, check=False)
 
 
-def test_each_pasted_flag_is_honoured_or_gets_its_line(caplog):
+def test_each_pasted_flag_is_honoured_or_logged_as_ignored(caplog):
     arguments = parse(shlex.split(PASTED))
     with caplog.at_level(logging.INFO):
         vllm_flags.report_ignored(arguments)

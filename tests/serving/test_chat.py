@@ -1,4 +1,4 @@
-"""Reasoning and tool calls through real servers, from a model whose weights make it recite a script."""
+"""Tests reasoning and tool calls on real servers, with a model whose weights make it recite a script."""
 
 import json
 
@@ -11,16 +11,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tpu_serve.v1 import inference_pb2 as pb
 
-THOUGHT, TEXT = "Is 潮 < 🌊?", "Let me look."
+REASONING, TEXT = "Is 潮 < 🌊?", "Let me look."
 CALLS = [("tide", {"port": "Århus 🌊", "days": 2}), ("time", {})]
 SCRIPTS = {
-    ("hermes", "qwen3"): f"<think>{THOUGHT}</think>\n\n{TEXT}\n"
+    ("hermes", "qwen3"): f"<think>{REASONING}</think>\n\n{TEXT}\n"
     '<tool_call>\n{"name": "tide", "arguments": {"port": "Århus 🌊", "days": 2}}\n</tool_call>\n'
     '<tool_call>\n{"name": "time", "arguments": {}}',
-    ("glm45", "glm45"): f"\n<think>{THOUGHT}</think>\n{TEXT}\n"
+    ("glm45", "glm45"): f"\n<think>{REASONING}</think>\n{TEXT}\n"
     "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Århus 🌊</arg_value>\n"
     "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n<tool_call>time</tool_call>",
-    ("qwen3_coder", "deepseek_r1"): f"{THOUGHT}</think>{TEXT}\n\n"
+    ("qwen3_coder", "deepseek_r1"): f"{REASONING}</think>{TEXT}\n\n"
     "<tool_call>\n<function=tide>\n<parameter=port>\nÅrhus 🌊\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
     "</function>\n</tool_call>\n<tool_call>\n<function=time>\n</function>\n</tool_call>",
 }
@@ -32,11 +32,14 @@ TEMPLATE = """{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.reas
 
 
 def write_reciter(folder, script):
-    """Its layers add nothing, and its head maps each token to the next. Tokens cut through tags and characters."""
+    """Writes a model that always generates `script`.
+
+    Its layers add nothing, and its head maps each token to the next. Token boundaries fall inside tags and characters.
+    """
     ((text, _),) = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(script)
     vocabulary = {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))} | {"<|end|>": tiny.END}
     pieces = ["^"]
-    for character in text:  # each is the shortest that is new
+    for character in text:  # Each piece is the shortest string that is not already a piece.
         pieces += [] if pieces[-1] in pieces[:-1] else [""]
         pieces[-1] += character
     pieces[-2:] = [pieces[-2] + pieces[-1]]
@@ -62,7 +65,7 @@ def summary(choice):
 
 
 @pytest.mark.parametrize("parsers", SCRIPTS, ids="+".join)
-def test_thought_text_and_calls_streamed_or_not(tmp_path, parsers):
+def test_reasoning_text_and_calls_streamed_or_not(tmp_path, parsers):
     write_reciter(tmp_path, SCRIPTS[parsers])
     (tmp_path / "my template.jinja").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", parsers[0], "--reasoning-parser", parsers[1]]
@@ -70,29 +73,38 @@ def test_thought_text_and_calls_streamed_or_not(tmp_path, parsers):
     flags += ["--override-generation-config", '{"temperature": 0}', "--max-num-batched-tokens", "1"]
     with servers.Server(tmp_path, *flags) as server:
         chat, tools = server.ready().openai.chat.completions, [dict(type="function", function=tool) for tool in TOOLS]
-        asked = dict(model=str(tmp_path), messages=MESSAGES, tools=tools)
-        (whole,) = chat.create(**asked).choices
-        assert summary(whole) == (THOUGHT, TEXT, CALLS, "tool_calls") and whole.message.reasoning_content == THOUGHT
-        with chat.stream(**asked) as stream:  # the package's own way of adding up the pieces
-            assert summary(stream.get_final_completion().choices[0]) == summary(whole)
+        fields = dict(model=str(tmp_path), messages=MESSAGES, tools=tools)
+        (unstreamed,) = chat.create(**fields).choices
+        assert (
+            summary(unstreamed) == (REASONING, TEXT, CALLS, "tool_calls")
+            and unstreamed.message.reasoning_content == REASONING
+        )
+        with chat.stream(**fields) as stream:  # The openai package accumulates the deltas itself.
+            assert summary(stream.get_final_completion().choices[0]) == summary(unstreamed)
 
-        (ours,) = server.client.chat(MESSAGES, tools=TOOLS).choices
+        (over_grpc,) = server.client.chat(MESSAGES, tools=TOOLS).choices
         pieces = [reply.choices[0] for reply in server.client.chat_stream(MESSAGES, tools=TOOLS)]
-        for parts in ([ours], pieces):
+        for parts in ([over_grpc], pieces):
             calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.tool_calls]
-            assert ("".join(p.reasoning for p in parts), "".join(p.text for p in parts), calls) == summary(whole)[:3]
+            assert ("".join(p.reasoning for p in parts), "".join(p.text for p in parts), calls) == summary(unstreamed)[
+                :3
+            ]
             assert parts[-1].finish_reason == pb.FINISH_REASON_TOOL_CALLS
 
-        (unparsed,) = chat.create(**asked, tool_choice="none").choices
-        assert summary(unparsed) == (THOUGHT, SCRIPTS[parsers].partition("</think>")[2].lstrip(), [], "stop")
-        (bound,) = chat.create(**asked, extra_body=dict(structured_outputs=dict(choice=["Soon"]))).choices
-        assert summary(bound) == (THOUGHT, "Soon", [], "stop")
-        (forced,) = chat.create(**asked, tool_choice=dict(type="function", function=dict(name="time"))).choices
-        assert summary(forced) == (THOUGHT, None, [("time", {})], "stop")
+        (unparsed,) = chat.create(**fields, tool_choice="none").choices
+        assert summary(unparsed) == (REASONING, SCRIPTS[parsers].partition("</think>")[2].lstrip(), [], "stop")
+        (constrained,) = chat.create(**fields, extra_body=dict(structured_outputs=dict(choice=["Soon"]))).choices
+        assert summary(constrained) == (REASONING, "Soon", [], "stop")
+        (forced,) = chat.create(**fields, tool_choice=dict(type="function", function=dict(name="time"))).choices
+        assert summary(forced) == (REASONING, None, [("time", {})], "stop")
         (reply,) = server.vllm.Generate(servers.vllm_request("^", regex="12", grammar_from_first_token=True))
         assert server.client.detokenize(reply.complete.output_ids) == "12"
 
-        history = [dict(role="developer", content="Hi"), whole.message.model_dump(), dict(role="tool", content="6:10")]
+        history = [
+            dict(role="developer", content="Hi"),
+            unstreamed.message.model_dump(),
+            dict(role="tool", content="6:10"),
+        ]
         tokens = server.http.post("/tokenize", json=dict(messages=history)).json()["tokens"]
-        want = f"nullsystem: Hi<|end|>assistant: {THOUGHT}{TEXT} Århus 🌊 <|end|>tool: 6:10<|end|>^"
-        assert server.client.detokenize(tokens) == want
+        expected = f"nullsystem: Hi<|end|>assistant: {REASONING}{TEXT} Århus 🌊 <|end|>tool: 6:10<|end|>^"
+        assert server.client.detokenize(tokens) == expected

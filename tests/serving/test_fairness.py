@@ -1,4 +1,4 @@
-"""One client of a real server neither holds up the others nor learns of them. No test here measures time."""
+"""Tests that one client of a real server can neither delay the others nor learn about them. No test measures time."""
 
 import asyncio
 import itertools
@@ -16,25 +16,24 @@ from servers import KEY, METADATA, PATIENCE, Server, vllm_request, wait_for
 from smg_grpc_proto.generated.vllm_engine_pb2 import AbortRequest, GetServerInfoRequest
 from tiny import random_prompt
 
-from tpu_serve import Client, CompletionOutput
-from tpu_serve.serving.admission import LARGEST_REQUESTS
+from tpu_serve import Client
+from tpu_serve.serving.admission import MAX_FULL_SIZE_REQUESTS
+from tpu_serve.serving.call import CallError, Choice
 from tpu_serve.serving.config import ServerConfig
-from tpu_serve.serving.errors import CallError
 from tpu_serve.serving.http.replies import CompletionWriter
-from tpu_serve.serving.http.requests import read_completion
+from tpu_serve.serving.http.requests import CompletionRequest
 from tpu_serve.serving.http.server import HttpServer
-from tpu_serve.serving.job import Job
+from tpu_serve.serving.job import Job, Workers
 from tpu_serve.serving.preparation import Preparer
 from tpu_serve.serving.service import Service
-from tpu_serve.serving.workers import Workers
 
 OTHER_KEY = [("authorization", "Bearer other-key")]
-PLACES, LARGEST = 32, 2**17
+PLACES, MAX_REQUEST_BYTES = 32, 2**17
 
 
 @pytest.fixture(scope="module")
 def keyless(long_qwen):
-    flags = ["--max-num-seqs=4", f"--max-num-queued-reqs={PLACES - 4}", f"--max-request-bytes={LARGEST}"]
+    flags = ["--max-num-seqs=4", f"--max-num-queued-reqs={PLACES - 4}", f"--max-request-bytes={MAX_REQUEST_BYTES}"]
     flags += ["--max-num-batched-tokens=16", '--allowed-origins=["https://app.test"]']
     with Server(long_qwen.folder, *flags) as server:
         yield server.ready()
@@ -60,16 +59,16 @@ def test_a_short_request_ends_before_any_sequence_of_a_heavy_one(server, qwen, h
 
 
 def test_completions_that_lose_their_slots_to_another_call_are_unchanged(server):
-    asked = dict(n=6, seed=3, max_tokens=400, ignore_eos=True, frequency_penalty=1)
+    fields = dict(n=6, seed=3, max_tokens=400, ignore_eos=True, frequency_penalty=1)
     server.wait_until_idle()
-    want, preemptions = server.client.generate("a", **asked).choices, server.metric("num_preemptions_total")
-    got = [[] for _ in want]
-    for index, reply in enumerate(server.client.generate_stream("a", **asked)):
+    expected, preemptions = server.client.generate("a", **fields).choices, server.metric("num_preemptions_total")
+    got = [[] for _ in expected]
+    for index, reply in enumerate(server.client.generate_stream("a", **fields)):
         if index == 0:
             server.client.generate("b", n=2, max_tokens=1)
         for choice in reply.choices:
             got[choice.index] += choice.token_ids
-    assert got == [choice.token_ids for choice in want] and server.metric("num_preemptions_total") > preemptions
+    assert got == [choice.token_ids for choice in expected] and server.metric("num_preemptions_total") > preemptions
 
 
 def test_connections_that_send_only_headers_take_no_place(keyless):
@@ -80,16 +79,18 @@ def test_connections_that_send_only_headers_take_no_place(keyless):
         assert status_of(send(keyless, request(prompt="a", max_tokens=1))) == 200
 
 
-def test_stalled_uploads_give_way_to_a_whole_one(keyless):
+def test_stalled_uploads_are_evicted_for_a_complete_one(keyless):
     wait_for(lambda: not open_calls(keyless))
     with ExitStack() as connections:
-        stalled = head(LARGEST) + b" " * (LARGEST - 1)
-        uploads = [connections.enter_context(send(keyless, stalled)) for _ in range(LARGEST_REQUESTS)]
-        wait_for(lambda: open_calls(keyless) == LARGEST_REQUESTS)
-        assert keyless.http.post("/v1/completions", content=b'{"prompt": "a"}'.ljust(LARGEST)).status_code == 200
-        wait_for(lambda: open_calls(keyless) == LARGEST_REQUESTS - 1)
+        stalled = head(MAX_REQUEST_BYTES) + b" " * (MAX_REQUEST_BYTES - 1)
+        uploads = [connections.enter_context(send(keyless, stalled)) for _ in range(MAX_FULL_SIZE_REQUESTS)]
+        wait_for(lambda: open_calls(keyless) == MAX_FULL_SIZE_REQUESTS)
+        assert (
+            keyless.http.post("/v1/completions", content=b'{"prompt": "a"}'.ljust(MAX_REQUEST_BYTES)).status_code == 200
+        )
+        wait_for(lambda: open_calls(keyless) == MAX_FULL_SIZE_REQUESTS - 1)
         statuses = [upload.sendall(b" ") or status_of(upload) for upload in uploads]
-        assert sorted(statuses) == [400] * (LARGEST_REQUESTS - 1) + [429]  # blanks are no JSON
+        assert sorted(statuses) == [400] * (MAX_FULL_SIZE_REQUESTS - 1) + [429]  # A body of spaces is not JSON.
 
 
 def test_calls_of_many_sequences_leave_the_last_places_to_others(keyless):
@@ -119,7 +120,7 @@ def test_small_work_does_not_queue_behind_large_and_abandoned_work_is_dropped():
         for job in large:
             job.request_bytes = 2**24
         *blocked, quick = [
-            asyncio.create_task(job.compute(int if job is small else lambda: (begun.append(1), release.wait())))
+            asyncio.create_task(job.run(int if job is small else lambda: (begun.append(1), release.wait())))
             for job in jobs
         ]
         try:
@@ -129,19 +130,19 @@ def test_small_work_does_not_queue_behind_large_and_abandoned_work_is_dropped():
             errors = await asyncio.wait_for(asyncio.gather(*blocked, return_exceptions=True), PATIENCE)
         finally:
             release.set()
-        workers.requests.for_size(2**24).shutdown()
+        workers.requests[-1].shutdown()
         return set(map(str, errors))
 
     assert asyncio.run(main()) == {"the client has left"} and len(begun) <= 2
 
 
-def test_a_probe_behind_a_burst_of_connections_waits_few_turns_of_the_loop():
-    """A busy server's turn takes milliseconds."""
+def test_a_probe_behind_a_burst_of_connections_waits_few_iterations_of_the_loop():
+    """Counts iterations of the event loop, each of which takes milliseconds on a busy server."""
 
-    async def turns_until_answered(listener, probe):
+    async def iterations_until_answered(listener, probe):
         server = HttpServer(Service("model", ServerConfig(), None), listener, 0)
         serving = asyncio.create_task(server.serve_forever())
-        for turn in itertools.count():
+        for iteration in itertools.count():
             await asyncio.sleep(0)
             try:
                 reply = probe.recv(100, socket.MSG_DONTWAIT)
@@ -149,23 +150,23 @@ def test_a_probe_behind_a_burst_of_connections_waits_few_turns_of_the_loop():
                 continue
             server.should_exit = True
             await serving
-            return turn, reply
+            return iteration, reply
 
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, ExitStack() as stack:
         *_, probe = [stack.enter_context(socket.create_connection(listener.getsockname())) for _ in range(400)]
         probe.sendall(b"GET /live HTTP/1.1\r\nhost: localhost\r\n\r\n")
-        turns, reply = uvloop.run(turns_until_answered(listener, probe))
-    assert reply.startswith(b"HTTP/1.1 200") and turns < 100
+        iterations, reply = uvloop.run(iterations_until_answered(listener, probe))
+    assert reply.startswith(b"HTTP/1.1 200") and iterations < 100
 
 
 def test_an_echo_of_several_batches_arrives_whole(server):
     prompts = [random_prompt(2100, seed) for seed in (1, 2)]
-    asked = dict(prompt=prompts, n=20, echo=True, max_tokens=0, return_token_ids=True)
+    fields = dict(prompt=prompts, n=20, echo=True, max_tokens=0, return_token_ids=True)
     texts = [server.http.post("/detokenize", json=dict(tokens=prompt)).json()["prompt"] for prompt in prompts]
-    whole = server.http.post("/v1/completions", json=asked).json()["choices"]
-    events = server.http.post("/v1/completions", json=asked | dict(stream=True)).content.split(b"\n\n")[:-2]
+    unstreamed = server.http.post("/v1/completions", json=fields).json()["choices"]
+    events = server.http.post("/v1/completions", json=fields | dict(stream=True)).content.split(b"\n\n")[:-2]
     streamed = [choice for event in events for choice in json.loads(event[6:])["choices"]]
-    for choices in (whole, sorted(streamed, key=lambda choice: choice["index"])):
+    for choices in (unstreamed, sorted(streamed, key=lambda choice: choice["index"])):
         got = [(choice["index"], choice["text"], choice["prompt_token_ids"]) for choice in choices]
         assert got == [(i, texts[i // 20], prompts[i // 20]) for i in range(40)]
 
@@ -173,16 +174,18 @@ def test_an_echo_of_several_batches_arrives_whole(server):
 def test_an_echo_is_decoded_once_for_all_completions_and_off_the_event_loop(llm, monkeypatch):
     intake, threads = llm._engine.intake, []
     monkeypatch.setattr(intake.tokenizer, "decode", lambda _: threads.append(threading.current_thread()) or "")
-    parsed = read_completion(json.dumps(dict(prompt=[[1] * 100, [2] * 100], n=128, echo=True)).encode())
+    body = json.dumps(dict(prompt=[[1] * 100, [2] * 100], n=128, echo=True)).encode()
+    call, options = CompletionRequest.parse(body)
     preparer = Preparer(intake, ServerConfig())
 
     async def reply():
         job = Job(Workers(), 0)
-        job.answers, job.repeats_prompt = list(preparer.answers(parsed.call, preparer.params(parsed.call))), True
-        for answer in job.answers:
-            job.put(answer.read(CompletionOutput(answer.index, finish_reason="length"), 0))
-        writer = CompletionWriter(parsed, "model", job.usage, intake)
-        return json.loads(b"".join(writer.whole(await job.result(writer.choices))))
+        job.num_unfinished, job.repeats_prompt = 256, True
+        requests = [generation.request for generation, _ in preparer.prepare(call, preparer.sampling_params(call))]
+        for index in range(256):
+            job.put(Choice(index, requests[index // 128], first=True, finish_reason="length"))
+        writer = CompletionWriter(call, options, "model", job.usage, intake)
+        return json.loads(b"".join(writer.full_reply(await job.result(writer.choices))))
 
     assert len(asyncio.run(reply())["choices"]) == 256
     assert len(threads) == 2 and threading.current_thread() not in threads
@@ -223,7 +226,7 @@ def test_a_key_cannot_abort_the_requests_of_another(server):
     ("host", "origin", "status"),
     [
         ("rebound.test:8000", "http://rebound.test:8000", 403),
-        ("rebound.test:8000", None, 403),  # a page's GET has no Origin
+        ("rebound.test:8000", None, 403),  # A web page's GET has no Origin header.
         ("localhost.rebound.test", None, 403),
         ("127.0.0.1.rebound.test", None, 403),
         ("printer", "http://printer", 403),
@@ -235,7 +238,7 @@ def test_a_key_cannot_abort_the_requests_of_another(server):
     ],
 )
 def test_a_keyless_server_on_loopback_answers_only_to_its_own_names(keyless, host, origin, status):
-    """The names are only headers. Every request goes to the server's own address."""
+    """The host names appear only in headers. Every request goes to the server's own address."""
     headers = dict(host=host) | (dict(origin=origin) if origin else {})
     replies = [keyless.http.get(path, headers=headers) for path in ("/v1/models", "/metrics")]
     replies.append(keyless.http.post("/tokenize", json=dict(prompt="a"), headers=headers))

@@ -1,4 +1,4 @@
-"""Whatever a client sends, a real server answers it or refuses it as the client's fault."""
+"""Tests that a real server either answers a generated request or refuses it with a client error."""
 
 import json
 
@@ -30,7 +30,7 @@ TEXTS += ["{}", '{"type": "object"}', '{"$ref": "#"}', '{"messages": 1}', 'start
 
 @pytest.fixture(scope="module")
 def capped(qwen):
-    """It may take only so much more memory than it has when it is ready."""
+    """A server whose memory is capped at a fixed amount above what it uses when it becomes ready."""
     flags = ["--served-model-name=tiny", "--tool-call-parser=glm45", "--reasoning-parser=qwen3", "--max-model-len=96"]
     with Server(qwen.folder, *flags, "--max-num-batched-tokens=16", "--max-num-queued-reqs=32") as server:
         yield server.ready().cap_memory()
@@ -41,7 +41,10 @@ def capped(qwen):
 
 
 def described_api():
-    """The fields come from the classes that read them. Free values are narrowed, or few requests would get far."""
+    """Returns an OpenAPI schema built from the request models.
+
+    Free-form values are narrowed, because otherwise few generated requests would pass validation.
+    """
 
     def fields(*models):
         return {name: field for model in models for name, field in model.model_json_schema()["properties"].items()}
@@ -66,7 +69,7 @@ def described_api():
         tool_choice=dict(anyOf=[dict(enum=["none", "auto", "required"]), tool]),
     )
     del chat["tool_name"]
-    common = fields(SamplingParams, requests.Reply) | dict(
+    common = fields(requests.ReplyOptions, SamplingParams) | dict(
         model=dict(enum=["tiny"]),
         structured_outputs=dict(anyOf=[record(kind, **{kind: text}) for kind in ("json", "regex", "grammar")]),
         stream_options=record(**fields(requests.StreamOptions)),
@@ -111,7 +114,7 @@ def test_any_http_request(capped, path, mode):
 
 
 def messages_of(descriptor, depth=0):
-    """Any few of its fields, and mostly the one that it cannot do without."""
+    """Returns a strategy for messages that set a few arbitrary fields, and usually the required ones too."""
 
     def single(field):
         if field.message_type:
@@ -138,9 +141,11 @@ def messages_of(descriptor, depth=0):
         return values.map(lambda given: message_factory.GetMessageClass(descriptor)(**given))
 
     names = list(descriptor.fields_by_name) if depth < 5 else []
-    vital = [name for name in names if name in ("prompt", "text", "conversation", "messages", "role", "content")][:2]
+    required_names = [
+        name for name in names if name in ("prompt", "text", "conversation", "messages", "role", "content")
+    ][:2]
     chosen = st.lists(st.sampled_from(names), max_size=3) if names else st.just([])
-    return (chosen.map(vital.__add__) | chosen).flatmap(build)
+    return (chosen.map(required_names.__add__) | chosen).flatmap(build)
 
 
 METHODS = {
@@ -158,8 +163,8 @@ def test_any_rpc(capped, path):
 
     @fuzz(150)
     @given(messages_of(METHODS[path].input_type), st.just(b"") | st.just(b"") | st.binary(max_size=4))
-    def send(message, debris):
-        call = capped.channel.unary_stream(path)(message.SerializeToString() + debris, timeout=PATIENCE)
+    def send(message, trailing_bytes):
+        call = capped.channel.unary_stream(path)(message.SerializeToString() + trailing_bytes, timeout=PATIENCE)
         try:
             list(call)
         except grpc.RpcError:

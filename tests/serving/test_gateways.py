@@ -1,4 +1,4 @@
-"""What gateways read from a server besides its answers: the tokenizer, and the KV cache's settings."""
+"""Tests what gateways read from a server besides completions: the tokenizer and the KV cache's settings."""
 
 import asyncio
 import codecs
@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerRequest
 from transformers import PreTrainedTokenizerFast
 
-from tpu_serve.serving.errors import CallError
+from tpu_serve.serving.call import CallError
 from tpu_serve.serving.grpc.tokenizer_bundle import TokenizerBundle
 
 MESSAGES = [{"role": "user", "content": PROMPT}]
@@ -32,9 +32,9 @@ def unpack(chunks, folder):
 def test_a_gateway_can_build_the_servers_tokenizer(server, tmp_path):
     names = unpack(list(server.vllm.GetTokenizer(GetTokenizerRequest(), metadata=METADATA)), tmp_path)
     assert {"tokenizer.json", "tokenizer_config.json", "config.json"} <= names
-    theirs = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    rebuilt = PreTrainedTokenizerFast.from_pretrained(tmp_path)
     served = server.http.post("/tokenize", json={"messages": MESSAGES}).json()["tokens"]
-    assert theirs.encode(theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)) == served
+    assert rebuilt.encode(rebuilt.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)) == served
 
 
 def test_a_large_bundle_has_the_servers_template_and_no_other_files(qwen, tmp_path):
@@ -47,8 +47,8 @@ def test_a_large_bundle_has_the_servers_template_and_no_other_files(qwen, tmp_pa
     assert len(chunks) > 1
     assert max(chunk.ByteSize() for chunk in chunks) < 4 << 20  # a gRPC client's default limit
     assert unpack(chunks, tmp_path / "gateway").isdisjoint({"credentials.json", "model.safetensors"})
-    theirs = PreTrainedTokenizerFast.from_pretrained(tmp_path / "gateway")
-    assert theirs.apply_chat_template(MESSAGES, tokenize=False) == f"Given: {PROMPT}"
+    rebuilt = PreTrainedTokenizerFast.from_pretrained(tmp_path / "gateway")
+    assert rebuilt.apply_chat_template(MESSAGES, tokenize=False) == f"Given: {PROMPT}"
     assert not (tmp_path / "gateway" / "chat_template.json").exists()
 
 

@@ -1,4 +1,4 @@
-"""The gRPC services of a real server: ours through our client, and vLLM's through the stubs that gateways use."""
+"""Tests a real server's gRPC services: the native one through `Client`, and vLLM's through the gateways' stubs."""
 
 import json
 
@@ -30,16 +30,18 @@ def generate(server, request):
     return list(server.vllm.Generate(request, metadata=METADATA))
 
 
-def test_generate_is_that_of_transformers(server, qwen):
+def test_generate_matches_transformers(server, qwen):
     reply = server.client.generate(TOKENS, **GREEDY, logprobs=2, prompt_logprobs=0, cache_salt="own")
     (choice,) = reply.choices
     assert (choice.token_ids, choice.finish_reason) == (qwen.greedy(TOKENS, 8), pb.FINISH_REASON_LENGTH)
     assert reply.usage == pb.Usage(prompt_tokens=19, completion_tokens=8, cached_tokens=0)
     tokens, (first, *scored) = [*TOKENS, *choice.token_ids], [*reply.prompt_logprobs, *choice.logprobs]
-    want = qwen.logprobs(tokens)[:-1]
+    expected = qwen.logprobs(tokens)[:-1]
     assert first == pb.Position(token=pb.Logprob(token_id=TOKENS[0]))
-    np.testing.assert_allclose([each.token.logprob for each in scored], want[range(26), tokens[1:]], atol=1e-4)
-    assert [[top.token_id for top in each.top] for each in choice.logprobs] == (-want[-8:]).argsort()[:, :2].tolist()
+    np.testing.assert_allclose([each.token.logprob for each in scored], expected[range(26), tokens[1:]], atol=1e-4)
+    assert [[top.token_id for top in each.top] for each in choice.logprobs] == (-expected[-8:]).argsort()[
+        :, :2
+    ].tolist()
 
     scoring = server.client.generate(TOKENS, max_tokens=0, prompt_logprobs=0)
     assert (len(scoring.prompt_logprobs), scoring.choices[0].token_ids) == (19, [])
@@ -48,17 +50,18 @@ def test_generate_is_that_of_transformers(server, qwen):
 def test_the_proto_has_every_sampling_parameter_and_only_optional_scalars():
     assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == set(SamplingParams.model_fields)
     fields = [field for message in pb.DESCRIPTOR.message_types_by_name.values() for field in message.fields]
+    assert fields
     assert [field.full_name for field in fields if not (field.has_presence or field.is_repeated)] == []
 
 
-def test_chat_streamed_or_not_is_that_of_the_python_api(server, llm):
+def test_chat_streamed_or_not_matches_the_python_api(server, llm):
     messages, variables = [{"role": "user", "content": PROMPT}], dict(chat_template_kwargs=dict(greeting="Hi"))
     sampling = dict(n=3, seed=2, temperature=5, max_tokens=60, stop="潮é", structured_outputs=dict(regex="[é潮]{15}"))
-    (want,) = llm.chat(messages, SamplingParams(**sampling), use_tqdm=False, **variables)
-    whole = server.client.chat(messages, **sampling, **variables)
+    (expected,) = llm.chat(messages, SamplingParams(**sampling), use_tqdm=False, **variables)
+    unstreamed = server.client.chat(messages, **sampling, **variables)
     stream = list(server.client.chat_stream(messages, **sampling, **variables))
-    assert stream[-1].usage.completion_tokens == whole.usage.completion_tokens
-    for choice, output in zip(whole.choices, want.outputs, strict=True):
+    assert stream[-1].usage.completion_tokens == unstreamed.usage.completion_tokens
+    for choice, output in zip(unstreamed.choices, expected.outputs, strict=True):
         pieces = [piece for reply in stream for piece in reply.choices if piece.index == choice.index]
         assert "".join(piece.text for piece in pieces) == choice.text == output.text
         assert pieces[-1].stop_string == choice.stop_string == output.stop_reason
@@ -105,26 +108,31 @@ def test_the_client_names_an_unknown_field(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_vllm_generate(server, qwen, stream):
-    """top_p, repetition_penalty and top_k are zero on the wire."""
+    """The request leaves top_p, repetition_penalty and top_k unset, so they arrive as zero."""
     replies = generate(server, vllm_request(TOKENS, stream=stream, n=2, logprobs=2, prompt_logprobs=1))
-    want = qwen.greedy(TOKENS, 8)
-    logprobs = qwen.logprobs(TOKENS + want)[range(26), TOKENS[1:] + want]
+    expected = qwen.greedy(TOKENS, 8)
+    logprobs = qwen.logprobs(TOKENS + expected)[range(26), TOKENS[1:] + expected]
     for index in range(2):
         chunks = [reply.chunk for reply in replies if reply.HasField("chunk") and reply.chunk.index == index]
         (end,) = [reply.complete for reply in replies if reply.HasField("complete") and reply.complete.index == index]
-        assert (end.output_ids, end.finish_reason, end.prompt_tokens, end.completion_tokens) == (want, "length", 19, 8)
+        assert (end.output_ids, end.finish_reason, end.prompt_tokens, end.completion_tokens) == (
+            expected,
+            "length",
+            19,
+            8,
+        )
         first, *scored = end.input_logprobs.token_logprobs
         assert not first.HasField("value") and len(end.output_logprobs.top_logprobs[0].values) == 2
         got = [*(each.value for each in scored), *end.output_logprobs.token_logprobs]
         np.testing.assert_allclose(got, logprobs, atol=1e-4)
-        assert [token for chunk in chunks for token in chunk.token_ids] == (want if stream else [])
+        assert [token for chunk in chunks for token in chunk.token_ids] == (expected if stream else [])
         assert sum(chunk.HasField("input_logprobs") for chunk in chunks) == stream
 
 
 def test_vllm_stops_and_constraints(server, qwen):
-    want = qwen.greedy(TOKENS, 3)
-    (reply,) = generate(server, vllm_request(TOKENS, stop_token_ids=[want[2]], json_object=False))
-    assert (reply.complete.finish_reason, reply.complete.matched_token_id) == ("stop", want[2])
+    expected = qwen.greedy(TOKENS, 3)
+    (reply,) = generate(server, vllm_request(TOKENS, stop_token_ids=[expected[2]], json_object=False))
+    assert (reply.complete.finish_reason, reply.complete.matched_token_id) == ("stop", expected[2])
     for constraint in (dict(choice=dict(choices=["12"])), dict(regex="12"), dict(json_schema='{"const": 12}')):
         (reply,) = generate(server, vllm_request(**constraint))
         assert server.client.detokenize(reply.complete.output_ids) == "12"
@@ -146,7 +154,7 @@ def test_vllm_fields_that_name_other_places_are_refused(server, fields):
     assert (code, next(iter(fields)) in details) == (StatusCode.INVALID_ARGUMENT, True)
 
 
-def test_vllm_abort_ends_only_its_own_and_equal_ids_do_not_mix(server, qwen):
+def test_vllm_abort_ends_only_the_named_request_and_equal_ids_do_not_mix(server, qwen):
     server.wait_until_idle()
     long = vllm_request(stream=True, request_id="same", max_tokens=8000)
     doomed = server.vllm.Generate(long, metadata=METADATA)

@@ -1,4 +1,4 @@
-"""The OpenAI API of a real server, through the `openai` package, against transformers and the Python API."""
+"""Tests a real server's OpenAI API through the `openai` package, against transformers and the Python API."""
 
 import json
 import re
@@ -40,23 +40,23 @@ def chat(server, **fields):
     return server.openai.chat.completions.create(**defaults | fields)
 
 
-def test_completions_are_those_of_transformers(server, qwen, tokenizer):
+def test_completions_match_transformers(server, qwen, tokenizer):
     prompts = [random_prompt(21, 1), random_prompt(3, 2)]
     reply = complete(server, prompt=prompts, n=2, model="alias", extra_body=IDS)
-    want = [qwen.greedy(prompt, 16) for prompt in prompts for _ in range(2)]
-    assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(enumerate(want))
-    assert [choice.text for choice in reply.choices] == tokenizer.batch_decode(want, skip_special_tokens=True)
+    expected = [qwen.greedy(prompt, 16) for prompt in prompts for _ in range(2)]
+    assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(enumerate(expected))
+    assert [choice.text for choice in reply.choices] == tokenizer.batch_decode(expected, skip_special_tokens=True)
     assert (reply.model, reply.choices[0].finish_reason) == ("alias", "length")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (24, 64, 88)
 
 
-def test_chat_is_that_of_transformers(server, qwen, tokenizer):
+def test_chat_matches_transformers(server, qwen, tokenizer):
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, greeting="Hi")["input_ids"]
     body = IDS | dict(chat_template_kwargs=dict(greeting="Hi"))
     (choice,) = chat(server, logprobs=True, top_logprobs=3, extra_body=body).choices
-    want = qwen.greedy(prompt, 12)
-    assert (choice.prompt_token_ids, choice.token_ids, choice.message.role) == (prompt, want, "assistant")
-    top = np.sort(qwen.logprobs(prompt + want)[len(prompt) - 1 : -1])[:, :-4:-1]
+    expected = qwen.greedy(prompt, 12)
+    assert (choice.prompt_token_ids, choice.token_ids, choice.message.role) == (prompt, expected, "assistant")
+    top = np.sort(qwen.logprobs(prompt + expected)[len(prompt) - 1 : -1])[:, :-4:-1]
     entries = choice.logprobs.content
     np.testing.assert_allclose([[other.logprob for other in entry.top_logprobs] for entry in entries], top, atol=1e-4)
     np.testing.assert_allclose([entry.logprob for entry in entries], top[:, 0], atol=1e-4)
@@ -68,8 +68,8 @@ def test_sampling_fields_reach_the_engine(server, llm):
     standard = dict(temperature=0.8, top_p=0.9, seed=5, n=2, presence_penalty=0.5, frequency_penalty=0.3, max_tokens=20)
     extra = dict(top_k=40, min_p=0.01, repetition_penalty=1.2, min_tokens=4, stop_token_ids=[7])
     reply = complete(server, **standard, logit_bias={"70": 3}, extra_body=extra)
-    (want,) = llm.generate(PROMPT, SamplingParams(**standard, **extra, logit_bias={70: 3}), use_tqdm=False)
-    assert [choice.text for choice in reply.choices] == [output.text for output in want.outputs]
+    (expected,) = llm.generate(PROMPT, SamplingParams(**standard, **extra, logit_bias={70: 3}), use_tqdm=False)
+    assert [choice.text for choice in reply.choices] == [output.text for output in expected.outputs]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
@@ -77,22 +77,23 @@ def test_echo_scores_the_prompt_as_lm_eval_needs(server, qwen, tokenizer, max_to
     reply = complete(server, echo=True, logprobs=1, max_tokens=max_tokens, extra_body=IDS)
     (choice,) = reply.choices
     tokens = tokenizer.encode(PROMPT) + choice.token_ids
-    want, got = qwen.logprobs(tokens)[:-1], choice.logprobs
+    expected, got = qwen.logprobs(tokens)[:-1], choice.logprobs
     assert (choice.text[: len(PROMPT)], reply.usage.completion_tokens) == (PROMPT, max_tokens)
     assert (got.token_logprobs[0], got.top_logprobs[0], got.text_offset[:3]) == (None, None, [0, 1, 2])
-    np.testing.assert_allclose(got.token_logprobs[1:], want[range(len(want)), tokens[1:]], atol=1e-4)
-    np.testing.assert_allclose([max(top.values()) for top in got.top_logprobs[1:]], want.max(axis=1), atol=1e-4)
+    np.testing.assert_allclose(got.token_logprobs[1:], expected[range(len(expected)), tokens[1:]], atol=1e-4)
+    np.testing.assert_allclose([max(top.values()) for top in got.top_logprobs[1:]], expected.max(axis=1), atol=1e-4)
 
 
 @pytest.mark.parametrize("stop", [None, ["🌊潮", "éé"]])
-def test_a_stream_adds_up_to_the_whole(server, stop):
+def test_a_stream_adds_up_to_the_unstreamed_reply(server, stop):
     """Each of these characters spans several tokens."""
     body = dict(structured_outputs=dict(regex="[é潮🌊]{30}"))
     fields = dict(temperature=5, seed=1, n=3, max_tokens=200, logprobs=2, echo=True, stop=stop, extra_body=body)
-    whole = complete(server, **fields)
+    unstreamed = complete(server, **fields)
     *chunks, last = complete(server, **fields, stream=True, stream_options=dict(include_usage=True))
-    assert (last.choices, last.usage.completion_tokens) == ([], whole.usage.completion_tokens)
-    for choice in whole.choices:
+    assert (last.choices, last.usage.completion_tokens) == ([], unstreamed.usage.completion_tokens)
+    assert len(unstreamed.choices) == 3
+    for choice in unstreamed.choices:
         pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert re.fullmatch(f"{PROMPT}[é潮🌊]*", choice.text)
         assert "".join(piece.text for piece in pieces) == choice.text
@@ -110,7 +111,9 @@ def test_chat_without_max_tokens_runs_to_its_end(server):
 def test_response_format(server):
     schema = TOOLS[0]["function"]["parameters"]
     form = dict(type="json_schema", json_schema=dict(name="place", schema=schema, strict=True))
-    for choice in chat(server, response_format=form, temperature=1, n=3, max_completion_tokens=400).choices:
+    choices = chat(server, response_format=form, temperature=1, n=3, max_completion_tokens=400).choices
+    assert len(choices) == 3
+    for choice in choices:
         jsonschema.validate(json.loads(choice.message.content), schema)
     assert complete(server, extra_body=dict(guided_choice=["ebb", "flow"])).choices[0].text in ("ebb", "flow")
 

@@ -1,4 +1,4 @@
-"""A real server under clients that leave or never read, under overload, and from its start to its ends."""
+"""Tests a real server's start-up, overload, drain and failure, and clients that disconnect or never read."""
 
 import json
 import signal
@@ -79,8 +79,8 @@ def faulty(model, folder, *flags):
         yield server, threads
 
 
-def held_calls(server, threads, folder):
-    """Three calls that wait for the engine."""
+def stalled_calls(server, threads, folder):
+    """Stalls the engine, and returns the futures of three calls that wait for it."""
     (folder / "hold").touch()
     calls = [threads.submit(tokens_over_http, server, stream=stream) for stream in (False, True)]
     calls.append(threads.submit(tokens_over_grpc, server))
@@ -88,18 +88,18 @@ def held_calls(server, threads, folder):
     return calls
 
 
-def test_after_200_streams_are_cancelled_or_abandoned_every_page_is_free(server, qwen):
+def test_after_200_streams_are_cancelled_or_abandoned_every_block_is_free(server, qwen):
     server.wait_until_idle()
     aborted, finished = (server.metric("request_success_total", finished_reason=why) for why in ("abort", "length"))
     for _ in range(5):
-        ours = server.client.generate_stream(PROMPT, max_tokens=8000, **GREEDY)
-        next(ours)
+        native = server.client.generate_stream(PROMPT, max_tokens=8000, **GREEDY)
+        next(native)
         request = vllm_request(stream=True, max_tokens=8000)
         calls = [server.vllm.Generate(request, metadata=METADATA) for _ in range(15)]
         connections = [post_without_reading(server, stream=i > 3) for i in range(24)]
         wait_for(lambda: sequences(server) == 40)
         assert server.metric("kv_cache_usage_perc") > 0
-        for end in [*(each.close for each in connections), *(each.cancel for each in calls), ours.close][::-1]:
+        for end in [*(each.close for each in connections), *(each.cancel for each in calls), native.close][::-1]:
             end()
         server.wait_until_idle()
     assert server.metric("request_success_total", finished_reason="abort") - aborted == 200
@@ -122,7 +122,7 @@ def test_a_deadline_stops_the_work(server):
 
 
 def test_clients_that_never_read_hold_up_no_one(server, qwen):
-    """Their answers are far larger than the sockets' buffers, and are generated to the end all the same."""
+    """The unread replies are far larger than the sockets' buffers, yet they are generated to the end."""
     server.wait_until_idle()
     finished = server.metric("request_success_total", finished_reason="length")
     large = dict(stream=True, logprobs=20, n=16, max_tokens=600)
@@ -133,7 +133,7 @@ def test_clients_that_never_read_hold_up_no_one(server, qwen):
         wait_for(lambda: server.metric("request_success_total", finished_reason="length") == finished + 20)
         assert (open_calls(server), server.metric("kv_cache_usage_perc")) == (2, 0)
         assert tokens_over_http(server, stream=True) == tokens_over_grpc(server) == qwen.greedy(TOKENS, 8)
-        assert len(list(unread)) < 1200  # what was held back comes in a few large pieces
+        assert len(list(unread)) < 1200  # The buffered output arrives in a few large pieces.
     wait_for(lambda: open_calls(server) == 0)
 
 
@@ -146,7 +146,7 @@ def test_from_loading_through_overload_to_a_drain(qwen, tmp_path):
         (tmp_path / "loading").unlink()
         assert health(server.ready()) == (200, True, True)
 
-        calls = held_calls(server, threads, tmp_path)
+        calls = stalled_calls(server, threads, tmp_path)
         assert refusals(server) == (429, StatusCode.RESOURCE_EXHAUSTED)
         assert health(server) == (200, True, True) and server.openai.models.list().data
 
@@ -169,12 +169,12 @@ def test_from_loading_through_overload_to_a_drain(qwen, tmp_path):
 )
 def test_waiting_calls_end_when_the_engine(qwen, tmp_path, end, flag, status, logged):
     with faulty(qwen, tmp_path, flag) as (server, threads):
-        whole, streamed, over_grpc = held_calls(server.ready(), threads, tmp_path)
+        unstreamed, streamed, over_grpc = stalled_calls(server.ready(), threads, tmp_path)
         if end == "dies":
             (tmp_path / "hold").rename(tmp_path / "die")
         elif end == "outlasts the drain":
             server.process.send_signal(signal.SIGTERM)
-        assert (whole.exception().status_code, streamed.exception().body["code"]) == (503, 503)
+        assert (unstreamed.exception().status_code, streamed.exception().body["code"]) == (503, 503)
         assert over_grpc.exception().code() == StatusCode.UNAVAILABLE
         if status:
             wait_for(lambda: health(server) == (503, False, False))
@@ -218,15 +218,19 @@ def test_stalled_clients_lose_their_places_and_nan_fails_alone(long_qwen, tmp_pa
         with pytest.raises(grpc.RpcError, match="neither sent nor read"):
             list(unread)
 
-        sick = server.http.post("/v1/completions", json=dict(prompt=[299]))
-        assert (sick.status_code, "finite" in sick.json()["error"]["message"]) == (500, True)
+        non_finite = server.http.post("/v1/completions", json=dict(prompt=[299]))
+        assert (non_finite.status_code, "finite" in non_finite.json()["error"]["message"]) == (500, True)
         assert (health(server), tokens_over_http(server)) == ((200, True, True), long_qwen.greedy(TOKENS, 8))
 
 
 def test_tls_with_client_certificates_and_a_key_from_the_environment(qwen, tmp_path):
     authority = trustme.CA()
-    own, clients = authority.issue_cert("127.0.0.1"), authority.issue_cert("client.test")
-    files = {"certfile": own.cert_chain_pems[0], "keyfile": own.private_key_pem, "ca-certs": authority.cert_pem}
+    server_cert, clients = authority.issue_cert("127.0.0.1"), authority.issue_cert("client.test")
+    files = {
+        "certfile": server_cert.cert_chain_pems[0],
+        "keyfile": server_cert.private_key_pem,
+        "ca-certs": authority.cert_pem,
+    }
     for name, content in files.items():
         content.write_to_path(tmp_path / name)
     flags = [*(f"--ssl-{name}={tmp_path / name}" for name in files), '--allowed-origins=["https://app.test"]']

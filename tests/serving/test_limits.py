@@ -1,7 +1,7 @@
-"""Each limit of docs/serving.md and docs/images.md, at its value and one past it, on a server with capped memory.
+"""Tests each limit in docs/serving.md and docs/images.md, at its value and one past it, with capped memory.
 
-The values are the manual's, written out here so that a change to the code's shows. The limits on time and on the queue
-are in test_lifecycle.py, test_fairness.py and test_structured.py.
+The values are copied from the manual, so that changing one in the code fails a test. The limits on time and on the
+queue are tested in test_lifecycle.py, test_fairness.py and test_structured.py.
 """
 
 import base64
@@ -38,13 +38,13 @@ def running(model, *flags):
 
 @pytest.fixture(autouse=True)
 def capped(request):
-    """Each test has 1 GiB of its own, whichever tests ran before it and whatever the allocator has kept of theirs."""
-    request.getfixturevalue("seeing" if "seeing" in request.fixturenames else "server").cap_memory()
+    """Gives each test a fresh 1 GiB, however much memory the allocator has kept from earlier tests."""
+    request.getfixturevalue("vision_server" if "vision_server" in request.fixturenames else "server").cap_memory()
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Its vocabulary has room for the largest logit_bias, and its template leaves empty messages out."""
+    """A server whose vocabulary fits the largest logit_bias, and whose template omits empty messages."""
     model = tiny.write(
         tmp_path_factory.mktemp("limits"), max_position_embeddings=CONTEXT, vocab_size=2**16 + 1, **SMALL
     )
@@ -65,14 +65,14 @@ def nested(depth):
 
 
 def with_logprobs(count):
-    """Each prompt could return 2^15 log-probabilities, or the last fewer, but ends at its first token."""
-    whole, rest = divmod(count, 2**15)
-    prompts = [[1, 1]] * whole + [[1] * (CONTEXT - rest)] * bool(rest)
+    """Returns a body that could produce `count` log-probabilities, up to 2^15 per prompt, but stops at once."""
+    full, rest = divmod(count, 2**15)
+    prompts = [[1, 1]] * full + [[1] * (CONTEXT - rest)] * bool(rest)
     return body(prompt=prompts, max_tokens=2**15, logprobs=0, logit_bias={tiny.END: 100})
 
 
 def with_prompt_tokens(count):
-    """The smallest step past this limit is one more token in one prompt, which counts n times."""
+    """Returns a body with at least `count` prompt tokens times n. One more token in a prompt adds n of them."""
     return body(prompt=[[1] * 2**15] * 7 + [[1] * (-(-count // 128) - 7 * 2**15)], n=128, echo=True, max_tokens=0)
 
 
@@ -145,7 +145,7 @@ def of_bytes(size):
 
 
 def of_fields(count):
-    """The rest is a field that a later version of the protocol might have."""
+    """Returns a message with `count` fields, padded with one that a later version of the protocol might have."""
     return pb.GenerateRequest(prompt="a", **ONE_TOKEN).SerializeToString() + b"\x78\x01" * (count - 3)
 
 
@@ -156,27 +156,27 @@ def conversation(messages=1, tools=0):
 
 
 def of_integers(count):
-    """Half are the prompt's. The other half are in an earlier copy of the field, which a later prompt replaces."""
+    """Returns a message with `count` integers: 2^20 in the prompt, and the rest in a copy that the prompt replaces."""
     replaced = vllm_request([1] * (count - 2**20)).SerializeToString() + vllm_request("a").SerializeToString()
     return replaced + vllm_request([1] * 2**20, max_tokens=1, truncate_prompt_tokens=5).SerializeToString()
 
 
-OURS, VLLMS = "/tpuserve.v1.Inference/", "/vllm.grpc.engine.VllmEngine/"
+NATIVE, VLLM = "/tpuserve.v1.Inference/", "/vllm.grpc.engine.VllmEngine/"
 OVER_GRPC = {
-    "message": (BODY_BYTES, f"{OURS}Generate", of_bytes, "larger than max"),
-    "fields": (2**19, f"{OURS}Generate", of_fields, "number of fields"),
-    "integers": (2**21, f"{VLLMS}Generate", of_integers, "number of integers"),
-    "messages": (16384, f"{OURS}Chat", lambda size: conversation(messages=size), "number of messages"),
-    "tools": (1024, f"{OURS}Chat", lambda size: conversation(tools=size), "number of tools"),
+    "message": (BODY_BYTES, f"{NATIVE}Generate", of_bytes, "larger than max"),
+    "fields": (2**19, f"{NATIVE}Generate", of_fields, "number of fields"),
+    "integers": (2**21, f"{VLLM}Generate", of_integers, "number of integers"),
+    "messages": (16384, f"{NATIVE}Chat", lambda size: conversation(messages=size), "number of messages"),
+    "tools": (1024, f"{NATIVE}Chat", lambda size: conversation(tools=size), "number of tools"),
     "abort": (
         2**20,
-        f"{VLLMS}Abort",
+        f"{VLLM}Abort",
         lambda size: AbortRequest(request_ids=["a" * (size - 4)]).SerializeToString(),
         "bytes",
     ),
     "tokenize": (
         2**20,
-        f"{OURS}Tokenize",
+        f"{NATIVE}Tokenize",
         lambda size: pb.TokenizeRequest(prompt="a" * size).SerializeToString(),
         "long",
     ),
@@ -199,15 +199,15 @@ def test_over_grpc(server, name):
 @pytest.mark.parametrize("count", [2_000_000, 8_000_000])
 def test_millions_of_empty_messages_are_refused_before_they_are_parsed(server, count):
     with pytest.raises(grpc.RpcError, match="number of fields"):
-        call(server, f"{OURS}Chat", empty_messages(count))
+        call(server, f"{NATIVE}Chat", empty_messages(count))
 
 
 def test_many_large_requests_at_once_stay_within_the_cap(server):
-    """Parsed, each takes 80 MB."""
+    """Each request takes 80 MB once it is parsed."""
     data = request(prompt=[999] * 2_000_000)
     assert set(map(status_of, [send(server, data) for _ in range(24)])) == {400}
     data = vllm_request([999] * 2_000_000).SerializeToString()
-    calls = [server.channel.unary_stream(f"{VLLMS}Generate")(data) for _ in range(24)]
+    calls = [server.channel.unary_stream(f"{VLLM}Generate")(data) for _ in range(24)]
     assert {each.code() for each in calls} == {grpc.StatusCode.INVALID_ARGUMENT}
 
 
@@ -220,14 +220,14 @@ def test_abandoned_requests_do_not_pile_up_behind_busy_workers(server):
 
 
 @pytest.mark.parametrize("ending", [b"\x80", b"\x0b", b"\x12\x05a", b"\xff" * 11])
-def test_a_large_message_that_is_malformed_is_the_callers_fault(server, ending):
+def test_a_large_message_that_is_malformed_is_a_client_error(server, ending):
     with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
-        call(server, f"{OURS}Generate", of_fields(2**16) + ending)
+        call(server, f"{NATIVE}Generate", of_fields(2**16) + ending)
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    model = tiny.write(tmp_path_factory.mktemp("seeing"), "qwen3_vl_moe")
+def vision_server(tmp_path_factory):
+    model = tiny.write(tmp_path_factory.mktemp("vision_server"), "qwen3_vl_moe")
     flags = ['--mm-processor-kwargs={"max_pixels": 4096}', "--allowed-media-domains", "127.0.0.1"]
     yield from running(model, "--max-num-batched-tokens=16", "--max-num-seqs=1", *flags)
 
@@ -243,7 +243,7 @@ def data_url(data):
 
 @pytest.fixture(scope="module")
 def site():
-    """On loopback, it serves an image that is padded to the number of bytes in the path."""
+    """A web server on loopback that serves an image padded to the number of bytes in the path."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -271,14 +271,14 @@ def ask_about(server, urls):
 
 
 @pytest.mark.parametrize("name", IMAGES)
-def test_of_images(seeing, site, name):
+def test_of_images(vision_server, site, name):
     limit, urls, named = IMAGES[name]
-    within, past = (ask_about(seeing, urls(size, site)) for size in (limit, limit + 1))
+    within, past = (ask_about(vision_server, urls(size, site)) for size in (limit, limit + 1))
     assert within.status_code == 200, within.text
     assert (past.status_code, named in past.text) == (400, True), past.text
 
 
-def test_several_of_the_largest_images_at_once_stay_within_the_cap(seeing):
+def test_several_of_the_largest_images_at_once_stay_within_the_cap(vision_server):
     with ThreadPoolExecutor(4) as threads:
-        replies = threads.map(partial(ask_about, seeing), [[data_url(png(2**13, 2**13, "RGB"))]] * 4)
+        replies = threads.map(partial(ask_about, vision_server), [[data_url(png(2**13, 2**13, "RGB"))]] * 4)
         assert [reply.status_code for reply in replies] == [200] * 4

@@ -1,4 +1,4 @@
-"""Thoughts and tool calls: the right reading of each format, and the same reading however the text is split."""
+"""Tests that reasoning and each tool-call format are parsed correctly, however the text is split into pieces."""
 
 import json
 
@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_serve.engine.reasoning import ReasoningState
-from tpu_serve.serving.thoughts import ThoughtParser
-from tpu_serve.serving.tool_calls import ToolCallParser
+from tpu_serve.serving.parsers.reasoning import ReasoningParser
+from tpu_serve.serving.parsers.tool_formats import TOOL_FORMATS, ToolFormat
 
 TYPES = dict(
     s={"type": "string"},
@@ -23,26 +23,27 @@ TYPES = dict(
 SCHEMAS = {"f": {"properties": TYPES, "$defs": {"digit": {"enum": ["1", "2"]}}}}
 
 
-def read(pieces, form="hermes", thought=ReasoningState.NONE, parallel=True):
-    thoughts, tools = ThoughtParser(thought), ToolCallParser(form, SCHEMAS, parallel)
+def parse(pieces, format_name="hermes", state=ReasoningState.NONE, parallel=True):
+    reasoner, tools = ReasoningParser(state), TOOL_FORMATS[format_name].parser(SCHEMAS, parallel)
     reasoning, text, calls = "", "", []
     for i, piece in enumerate(pieces, 1):
-        new_thought, answer = thoughts.push(piece, i == len(pieces))
-        new_text, new_calls = tools.push(answer, i == len(pieces))
-        reasoning, text, calls = reasoning + new_thought, text + new_text, calls + new_calls
+        new_reasoning, content = reasoner.push(piece, i == len(pieces))
+        new_text, new_calls = tools.push(content, i == len(pieces))
+        reasoning, text, calls = reasoning + new_reasoning, text + new_text, calls + new_calls
     assert [call.position for call in calls] == list(range(len({call.id for call in calls})))
     return reasoning, text, [(call.name, json.loads(call.arguments)) for call in calls]
 
 
-def read_every_way(text, *arguments):
-    whole = read([text], *arguments)
+def parse_every_split(text, *arguments):
+    """Parses the text unsplit, by character, and cut at each position, and returns the result, which must not vary."""
+    unsplit = parse([text], *arguments)
     for pieces in [[*text, ""], *([text[:i], text[i:]] for i in range(len(text) + 1))]:
-        assert read(pieces, *arguments) == whole, pieces
-    return whole
+        assert parse(pieces, *arguments) == unsplit, pieces
+    return unsplit
 
 
 @pytest.mark.parametrize(
-    ("thought", "text", "want"),
+    ("state", "text", "expected"),
     [
         (ReasoningState.OPTIONAL, "<think>\na < b\n</think>\n\n So </think>", ("\na < b\n", " So </think>")),
         (ReasoningState.OPTIONAL, "\n<think></think>\nYes\n", ("", "Yes\n")),
@@ -59,8 +60,8 @@ def read_every_way(text, *arguments):
         (ReasoningState.NONE, "<think>a</think>b", ("", "<think>a</think>b")),
     ],
 )
-def test_thoughts(thought, text, want):
-    assert read_every_way(text, "hermes", thought) == (*want, [])
+def test_reasoning(state, text, expected):
+    assert parse_every_split(text, "hermes", state) == (*expected, [])
 
 
 def glm(**values):
@@ -80,20 +81,28 @@ def hermes(**values):
 WRITERS = {"hermes": hermes, "glm45": glm, "qwen3_coder": qwen}
 
 
-@pytest.mark.parametrize("form", WRITERS)
-def test_calls_come_out_and_text_stays(form):
-    write, awkward = WRITERS[form], '\n  "潮\\" </tool_call> <b> \\\n'
+@pytest.mark.parametrize("format_name", WRITERS)
+def test_calls_come_out_and_text_stays(format_name):
+    write, awkward = WRITERS[format_name], '\n  "潮\\" </tool_call> <b> \\\n'
     text = f"1 < 2.\n\n{write(s=awkward, n=1.5)}\n{write()}\nDone.\n"
-    assert read_every_way(text, form) == ("", "1 < 2.\n\n\n\nDone.", [("f", dict(s=awkward, n=1.5)), ("f", {})])
-    assert read_every_way(f"\n{write(n=1)}\n{write(n=2)}\n", form, ReasoningState.NONE, False) == (
+    assert parse_every_split(text, format_name) == (
+        "",
+        "1 < 2.\n\n\n\nDone.",
+        [("f", dict(s=awkward, n=1.5)), ("f", {})],
+    )
+    assert parse_every_split(f"\n{write(n=1)}\n{write(n=2)}\n", format_name, ReasoningState.NONE, False) == (
         "",
         "",
         [("f", dict(n=1))],
     )
-    assert read_every_way(hermes(n=1), form) == ("", "", [("f", dict(n=1))])  # as a forced call is written
+    assert parse_every_split(hermes(n=1), format_name) == (
+        "",
+        "",
+        [("f", dict(n=1))],
+    )  # A forced call is JSON in every format.
 
 
-@pytest.mark.parametrize("form", ["glm45", "qwen3_coder"])
+@pytest.mark.parametrize("format_name", ["glm45", "qwen3_coder"])
 @pytest.mark.parametrize(
     ("key", "text", "value"),
     [
@@ -113,13 +122,13 @@ def test_calls_come_out_and_text_stays(form):
         ("undeclared", "[1]", [1]),
     ],
 )
-def test_values_are_typed_by_the_schema(form, key, text, value):
-    ((_, arguments),) = read([WRITERS[form](**{key: text})], form)[2]
+def test_values_are_typed_by_the_schema(format_name, key, text, value):
+    ((_, arguments),) = parse([WRITERS[format_name](**{key: text})], format_name)[2]
     assert json.dumps(arguments) == json.dumps({key: value})
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("format_name", "text"),
     [
         ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "a"}}'),
         ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"s\\": \\"a\\"}"}</tool_'),
@@ -128,12 +137,12 @@ def test_values_are_typed_by_the_schema(form, key, text, value):
         ("qwen3_coder", "<tool_call><function=f><parameter=s>\na\n</function></tool_call>"),
     ],
 )
-def test_what_models_leave_out(form, text):
-    assert read_every_way(text, form) == ("", "", [("f", {"s": "a"})])
+def test_a_call_is_parsed_despite_what_models_often_omit(format_name, text):
+    assert parse_every_split(text, format_name) == ("", "", [("f", {"s": "a"})])
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("format_name", "text"),
     [
         ("hermes", ' a <tool_call>{"name": "f", "arguments": {"s": </tool_call> b '),
         ("hermes", '<tool_call>{"name": 1}</tool_call><tool_call>[]</tool_call><tool_'),
@@ -146,8 +155,22 @@ def test_what_models_leave_out(form, text):
     ],
     ids=lambda value: value[:60],
 )
-def test_what_is_no_call_stays_text(form, text):
-    assert read_every_way(text, form) == ("", text, [])
+def test_a_malformed_call_stays_in_the_text(format_name, text):
+    assert parse_every_split(text, format_name) == ("", text, [])
+
+
+def test_a_new_syntax_is_one_class(monkeypatch):
+    class Brackets(ToolFormat):
+        name, open_tag, close_tag = "brackets", "[CALL]", "[/CALL]"
+        value_markers = "(?P<toggle>`)"
+
+        def parse_call(self, body, schemas):
+            name, value, _ = body.split("`")
+            return name, dict(s=value)
+
+    monkeypatch.setitem(TOOL_FORMATS, Brackets.name, Brackets())
+    assert parse_every_split("So [CALL]f`[/CALL]`[/CALL]", "brackets") == ("", "So", [("f", dict(s="[/CALL]"))])
+    assert parse_every_split('[CALL]\n{"name": "f", "arguments": {}}\n[/CALL]', "brackets") == ("", "", [("f", {})])
 
 
 PARTS = [
@@ -170,8 +193,10 @@ PARTS += [*'<"\\{ \nf潮', *(write(s="a") for write in WRITERS.values()), '{"nam
     st.sampled_from(ReasoningState),
     st.data(),
 )
-def test_no_split_changes_the_reading_of_any_text(parts, form, thought, data):
+def test_no_split_changes_how_any_text_is_parsed(parts, format_name, state, data):
     text = "".join(parts)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=12)))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    assert read(pieces, form, thought) == read([*text, ""], form, thought) == read([text], form, thought)
+    assert (
+        parse(pieces, format_name, state) == parse([*text, ""], format_name, state) == parse([text], format_name, state)
+    )

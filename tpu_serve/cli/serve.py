@@ -26,7 +26,7 @@ KEY_VARIABLES = ("TPU_SERVE_API_KEY", "VLLM_API_KEY")
 
 def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfig], "Engine"] | None = None) -> int:
     """Serve a model over gRPC and the OpenAI API."""
-    exit_on(signal.SIGTERM, 0)  # until there is something to drain
+    exit_on(signal.SIGTERM, 0)  # The server replaces this handler once there can be calls to drain.
     from tpu_serve.serving import lifecycle
 
     show_notes()
@@ -37,38 +37,48 @@ def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfi
         settings["chat_template"] = _read_template(settings["chat_template"])
     with reported_as(ConfigError):
         config = ServerConfig(**settings)
-    for_engine = engine_config({"seed": None} | given(arguments, EngineConfig))  # or replicas would sample alike
-    if for_engine.process_id:
-        return _follow(model, for_engine)
+    # The default seed is random here, because replicas with the same seed would sample the same tokens.
+    engine_settings = engine_config({"seed": None} | given(arguments, EngineConfig))
+    if engine_settings.process_id:
+        return _follow(model, engine_settings)
 
-    service = lifecycle.serve(model, config, lambda: (make_engine or _make_engine)(model, for_engine))
+    service = lifecycle.serve(model, config, lambda: (make_engine or _make_engine)(model, engine_settings))
     if isinstance(service.failure, TpuServeError):
         raise service.failure
     status = 1 if service.failure else 0
-    if not service.thread.stop(patience=1):  # Python would crash or hang, shutting down around a thread within XLA
+    if not service.engine_thread.stop(timeout=1):
+        # A normal interpreter shutdown would crash or hang while a thread is still inside XLA.
         sys.stderr.flush()
         os._exit(status)
     return status
 
 
 def keys_from_environment() -> list[str]:
+    """Returns the API key from the first of the variables that is set, as a list of at most one."""
     return [os.environ[name] for name in KEY_VARIABLES if os.environ.get(name)][:1]
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
-    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same, as a flag.")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same as MODEL, given as a flag.")
     readers = {"served_model_name": SEVERAL, "api_key": SEVERAL, "allowed_origins": json_value()}
     add_flags(parser, "server", ServerConfig, readers=readers)
     add_engine_flags(parser)
     parser.add_argument(
-        "--disable-log-requests", dest="enable_log_requests", action="store_false", default=False, help="The default."
+        "--disable-log-requests",
+        dest="enable_log_requests",
+        action="store_false",
+        default=False,
+        help="Do not log requests. This is the default.",
     )
     add_vllm_flags(parser)
 
 
 def _follow(model: str, config: EngineConfig) -> int:
-    """A follower opens no port. The leader's calls need it, so on a signal it only asks the leader to drain."""
+    """Runs a follower host, which opens no port.
+
+    The leader's open calls depend on the follower, so a signal only asks the leader to drain.
+    """
     from tpu_serve.engine.startup import follow
 
     def on_ready(hosts: "Hosts") -> None:
@@ -80,7 +90,7 @@ def _follow(model: str, config: EngineConfig) -> int:
 
 
 def _make_engine(model: str, config: EngineConfig) -> "Engine":
-    from tpu_serve.engine.engine import Engine  # importing JAX takes seconds, and the ports are open meanwhile
+    from tpu_serve.engine.engine import Engine  # Importing JAX takes seconds, so the ports are opened first.
 
     return Engine(model, config)
 

@@ -1,41 +1,48 @@
-"""Bounds what the open calls hold together: places in the queue, and the bytes of their requests."""
+"""Limits what all open calls may hold together. limits.py has the limits on a single call."""
 
 from collections.abc import Callable
 from http import HTTPStatus
 
-from tpu_serve.serving.errors import CallError
+from tpu_serve.serving.call import CallError
 from tpu_serve.serving.job import Job
 
-LARGEST_REQUESTS = 64  # the open calls' requests may add up to this many times --max-request-bytes
-SMALL_REQUEST_BYTES = 2**16  # a request of this size is never refused for the bytes that others hold
-RESERVED_SHARE = 1 / 16  # of the places, for calls that need only one
+MAX_FULL_SIZE_REQUESTS = 64  # The open calls' requests may add up to this many times --max-request-bytes.
+SMALL_REQUEST_BYTES = 2**16  # A request up to this size is never refused because of the bytes that others hold.
+RESERVED_FRACTION = 1 / 16  # This fraction of the places is kept for calls that need only one.
 
 
 class Admission:
+    """Accounts for the bytes of the open requests and for the places in the queue, of which a sequence takes one."""
+
     def __init__(self, places: int, max_request_bytes: int, evict: Callable[[Job, CallError], None]) -> None:
         self.capacity, self._evict = places, evict
-        self._free_places, self._free_bytes = places, LARGEST_REQUESTS * max_request_bytes
+        self._free_places, self._free_bytes = places, MAX_FULL_SIZE_REQUESTS * max_request_bytes
         self._uploading: dict[Job, None] = {}  # the large requests that are still arriving, oldest first
 
     def require_place(self) -> None:
         if not self._free_places:
-            raise _full()
+            raise _queue_full()
 
     def add_bytes(self, job: Job, count: int) -> None:
-        """When bytes run out, the oldest unfinished uploads give way, so that stalled clients cannot hold them."""
+        """Charges received bytes to a job, or raises if the job has failed or is evicted.
+
+        When the bytes run out, the oldest unfinished uploads are evicted, so that stalled clients cannot hold them.
+        """
+        job.raise_if_failed()
         job.request_bytes += count
         self._free_bytes -= count
         if job.request_bytes > SMALL_REQUEST_BYTES:
             self._uploading[job] = None
             while self._free_bytes < 0 and job in self._uploading:
-                self._evict(next(iter(self._uploading)), _full())
+                self._evict(next(iter(self._uploading)), _queue_full())
+        job.raise_if_failed()
 
     def set_places(self, job: Job, places: int) -> None:
-        """A job has no place until its whole request has arrived."""
+        """Changes how many places a job holds, or raises if too few are free. It holds none while it uploads."""
         available = self._free_places + job.places
-        reserved = int(self.capacity * RESERVED_SHARE) if places > 1 and available < self.capacity else 0
+        reserved = int(self.capacity * RESERVED_FRACTION) if places > 1 and available < self.capacity else 0
         if places > max(available - reserved, job.places):
-            raise _full()
+            raise _queue_full()
         self._uploading.pop(job, None)
         self._free_places, job.places = available - places, places
 
@@ -45,5 +52,5 @@ class Admission:
         self._free_bytes += job.request_bytes
 
 
-def _full() -> CallError:
+def _queue_full() -> CallError:
     return CallError(HTTPStatus.TOO_MANY_REQUESTS, "the server's queue is full; try again shortly")

@@ -1,4 +1,4 @@
-"""Loads the engine and steps it, on a thread of its own. The event loop never waits for it."""
+"""Loads the engine and steps it on a dedicated thread, so that the event loop never waits for it."""
 
 import asyncio
 import gc
@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tpu_serve.engine.drafts import DraftCounts
 from tpu_serve.engine.request import Generation
@@ -17,71 +17,79 @@ if TYPE_CHECKING:
     from tpu_serve.engine.engine import Engine
     from tpu_serve.runner.hosts.group import Hosts
 
+OBJECTS_PER_SEQUENCE = 16  # the Python objects that the steps in flight and their outputs hold for one sequence
 
-OBJECTS_A_SEQUENCE = 16  # that the steps in flight and their outputs hold
+Command = tuple[Literal["add", "abort", "stop"], list[Generation]]
 
 
 def calm_collector(sequences: int) -> None:
-    """Or a large step sets off collections that find nothing, and each full one walks all that start-up has made."""
+    """Freezes the objects made during start-up, and raises the garbage collector's threshold to fit one step.
+
+    Otherwise a large step triggers collections that find nothing, and each full one walks all the start-up objects.
+    """
     gc.collect()
     gc.freeze()
     young, *older = gc.get_threshold()
-    gc.set_threshold(max(young, OBJECTS_A_SEQUENCE * sequences), *older)
+    gc.set_threshold(max(young, OBJECTS_PER_SEQUENCE * sequences), *older)
 
 
-class Listener(Protocol):
-    """Called on the event loop."""
+class EngineStats(NamedTuple):
+    """A snapshot of the engine's load, for metrics and gateways."""
 
-    def on_ready(self, engine: "Engine") -> None: ...
-    def on_step(self, outputs: list[RequestOutput]) -> None: ...
-    def on_failure(self, error: BaseException) -> None: ...
-
-
-class Load(NamedTuple):
     running: int = 0  # sequences
-    waiting: int = 0
+    waiting: int = 0  # sequences
     cache_usage: float = 0.0
     preemptions: int = 0
-    drafts: DraftCounts | None = None  # with speculation
+    drafts: DraftCounts | None = None  # None without speculative decoding
 
 
 class EngineThread:
-    def __init__(self, make_engine: Callable[[], "Engine"], listener: Listener) -> None:
-        self.busy_since: float | None = None
-        self._make_engine, self._listener, self._loop = make_engine, listener, asyncio.get_running_loop()
-        self._orders: queue.SimpleQueue[tuple[list[Generation], bool] | None] = queue.SimpleQueue()
-        self._engine: Engine | None = None
-        self._sent = self._received = 0  # sequences; each count has one writer
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+    """Runs the engine's loop. The event loop sends it commands through a queue, and gets results by callback."""
 
-    def start(self) -> None:
+    def __init__(self, make_engine: Callable[[], "Engine"]) -> None:
+        self.step_started_at: float | None = None  # None between steps
+        self._make_engine, self._loop = make_engine, asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._engine: Engine | None = None
+        self._sent = self._received = 0  # Both count sequences. Each has a single writer, so they need no lock.
+
+    def start(
+        self,
+        on_ready: Callable[["Engine"], None],
+        on_step: Callable[[list[RequestOutput]], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        """Starts loading the engine. The callbacks are called on the event loop."""
+        self._on_ready, self._on_step, self._on_failure = on_ready, on_step, on_failure
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def add(self, call: list[Generation]) -> None:
-        self._sent += _sequences(call)
-        self._orders.put((call, True))
+    def add(self, generations: list[Generation]) -> None:
+        """Queues the prompts of one call for `Engine.add`."""
+        self._sent += _count_sequences(generations)
+        self._commands.put(("add", generations))
 
     def abort(self, generation: Generation) -> None:
-        self._orders.put(([generation], False))
+        self._commands.put(("abort", [generation]))
 
-    def load(self) -> Load:
-        """Read while the engine steps. Each figure is one atomic read, so it is at worst a step out of date."""
+    def stop(self, timeout: float) -> bool:
+        """Asks the thread to stop, and returns whether it did. A loading or hung engine cannot be interrupted."""
+        self._commands.put(("stop", []))
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def stats(self) -> EngineStats:
+        """Returns the load without pausing the engine. Each figure is one atomic read, at most one step old."""
         if not self._engine:
-            return Load()
+            return EngineStats()
         scheduler = self._engine.scheduler
         waiting = len(scheduler.waiting) + self._sent - self._received
         drafts = self._engine.draft_counts if self._engine.config.speculative_config else None
-        return Load(len(scheduler.running), waiting, scheduler.cache_usage, scheduler.preemptions, drafts)
+        return EngineStats(len(scheduler.running), waiting, scheduler.cache_usage, scheduler.preemptions, drafts)
 
     @property
     def hosts(self) -> "Hosts | None":
         return self._engine.hosts if self._engine else None
-
-    def stop(self, patience: float) -> bool:
-        """Whether it has stopped. One that is loading or hung cannot be interrupted."""
-        self._orders.put(None)
-        self._thread.join(patience)
-        return not self._thread.is_alive()
 
     def _run(self) -> None:
         try:
@@ -90,35 +98,35 @@ class EngineThread:
                 self._serve(engine)
             engine.hosts.close()
         except BaseException as error:  # noqa: BLE001  (even a panic in a Rust library must not pass unnoticed)
-            self._tell(self._listener.on_failure, error)
+            self._call_on_loop(self._on_failure, error)
 
     def _serve(self, engine: "Engine") -> None:
         engine.warm_up()
         calm_collector(engine.plan.limits.sequences)
-        self._tell(self._listener.on_ready, engine)
-        while self._obey_orders(engine):
-            self.busy_since = time.monotonic()
+        self._call_on_loop(self._on_ready, engine)
+        while self._apply_commands(engine):
+            self.step_started_at = time.monotonic()
             outputs = [generation.take_output() for generation in engine.step()]
-            self.busy_since = None
-            self._tell(self._listener.on_step, outputs)
+            self.step_started_at = None
+            self._call_on_loop(self._on_step, outputs)
 
-    def _obey_orders(self, engine: "Engine") -> bool:
-        """Waits until there is something to step. False means stop."""
-        while engine.idle or not self._orders.empty():
-            if (order := self._orders.get()) is None:
+    def _apply_commands(self, engine: "Engine") -> bool:
+        """Applies the queued commands, and waits for more while the engine is idle. Returns False to stop."""
+        while engine.idle or not self._commands.empty():
+            action, generations = self._commands.get()
+            if action == "stop":
                 return False
-            generations, wanted = order
-            if wanted:
-                self._received += _sequences(generations)
+            if action == "add":
+                self._received += _count_sequences(generations)
                 engine.add(*generations)
             else:
                 engine.abort(*generations)
         return True
 
-    def _tell(self, callback: Callable[[Any], None], argument: Any) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and the process is about to end
+    def _call_on_loop(self, callback: Callable[[Any], None], argument: Any) -> None:
+        with suppress(RuntimeError):  # The loop has closed, and the process is about to end.
             self._loop.call_soon_threadsafe(callback, argument)
 
 
-def _sequences(generations: list[Generation]) -> int:
+def _count_sequences(generations: list[Generation]) -> int:
     return sum(len(generation.completions) for generation in generations)

@@ -1,128 +1,159 @@
-"""A call from its arrival to its last byte. It lives on the event loop.
+"""Tracks one call from its first byte to its last, and runs its slow work on worker threads.
 
-The engine never waits for a reader. News is added up here until it is taken, so a slow reader gets fewer and larger
-pieces, and costs no more memory than an unstreamed answer.
+The engine never waits for a client. Output accumulates in the job until the client takes it, so a slow client gets
+fewer and larger pieces, and costs no more memory than a reply that is not streamed.
 """
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from tpu_serve.serving.answer import Answer
-from tpu_serve.serving.call import Choice, Usage
-from tpu_serve.serving.errors import CallError
-from tpu_serve.serving.workers import LANE_BYTES, Workers
+from tpu_serve.engine.request import Generation
+from tpu_serve.serving.call import CallError, Choice, Usage
 
 T = TypeVar("T")
 
-REPLY_BYTES_ON_THE_LOOP = 2**13  # a larger part of a reply is written by a worker
+SMALL_WORK_BYTES, MEDIUM_WORK_BYTES = 2**16, 2**20  # the upper bounds of the size classes; anything above is large
+MAX_INLINE_REPLY_BYTES = 2**13  # A larger part of a reply is serialized by a worker, not on the event loop.
+
+
+def size_class(num_bytes: int) -> int:
+    """Returns 0 for small work, 1 for medium and 2 for large."""
+    return bisect_left((SMALL_WORK_BYTES, MEDIUM_WORK_BYTES), num_bytes)
+
+
+class Workers:
+    """The thread pools that all jobs share. Each list is indexed by `size_class`.
+
+    Small work has its own pools, so it never queues behind large work. Larger work gets fewer threads, which bounds
+    its memory.
+    """
+
+    def __init__(self) -> None:
+        self.requests = [ThreadPoolExecutor(threads, "request") for threads in (4, 2, 2)]
+        # A grammar can be slow to compile, and an image to fetch or decode, however small the request is.
+        self.grammars_and_images = [ThreadPoolExecutor(threads, "prepare") for threads in (8, 4, 2)]
+        # Serializing a reply holds the GIL, so more threads would only take it from the engine more often.
+        self.replies = [ThreadPoolExecutor(threads, "reply") for threads in (1, 1, 1)]
+        # A parsed request can take forty times its size, so only a few large ones are prepared at a time.
+        self.preparation_permits = [None, asyncio.Semaphore(32), asyncio.Semaphore(4)]
 
 
 class Job:
-    def __init__(self, workers: Workers, key: int | None) -> None:
-        self.key = key  # which of the API keys it came with
+    """The server's state for one open call. Its methods are called on the event loop."""
+
+    def __init__(self, workers: Workers, key_index: int | None) -> None:
+        self.key_index = key_index  # which of the API keys the client used
         self.arrived_at = self.queued_at = time.monotonic()
-        self.with_client_since: float | None = self.arrived_at  # None while it waits for the server instead
-        self.places = self.request_bytes = 0  # what it holds of the server's queue
-        self.upload = bytearray()  # an HTTP body, while it arrives
-        self.answers: list[Answer] = []
-        self.repeats_prompt = False  # in the reply, for each choice
+        self.waiting_on_client_since: float | None = self.arrived_at  # None while it waits on the server instead
+        self.places = self.request_bytes = 0  # what `Admission` has charged to it
+        self.upload = bytearray()  # the part of an HTTP body that has arrived so far
+        self.generations: list[Generation] = []  # one for each prompt, once the call is prepared
+        self.num_unfinished = 0  # completions
+        self.repeats_prompt = False  # whether the reply includes the prompt with each choice
         self.usage = Usage()
         self.error: CallError | None = None
-        self._workers, self._news, self._changed = workers, dict[int, Choice](), asyncio.Event()
-        self._finished = 0
-        self._turn: tuple[asyncio.Semaphore, asyncio.Task[Any]] | None = None
-
-    async def compute(self, function: Callable[..., T], *arguments: object, lane: Executor | None = None) -> T:
-        """Runs a function off the event loop. If the job ends first, work that has not begun is dropped."""
-        self.check()
-        held = [partial(function, *arguments)]  # a cancelled item stays in the lane's queue, but then holds nothing
-        lane = lane or self._workers.requests.for_size(self.request_bytes)
-        work = asyncio.get_running_loop().run_in_executor(lane, lambda: held.pop()())
-        try:
-            await self._until_done(work)
-            return work.result()
-        finally:
-            held.clear()
-            work.cancel()
-            del work  # with its exception it would form a cycle, and keep the request until a full collection
+        self._workers, self._pending, self._changed = workers, dict[int, Choice](), asyncio.Event()
+        self._permit: tuple[asyncio.Semaphore, asyncio.Task[Any]] | None = None
 
     async def begin_preparing(self) -> None:
-        """Waits for a turn, if the request is large. `end_preparing` gives it back."""
-        if turns := self._workers.turns_for(self.request_bytes):
-            self._turn = turns, asyncio.create_task(turns.acquire())
-            await self._until_done(self._turn[1])
+        """Waits for a permit to prepare the request, if it is large. `end_preparing` returns the permit."""
+        if permits := self._workers.preparation_permits[size_class(self.request_bytes)]:
+            self._permit = permits, asyncio.create_task(permits.acquire())
+            await self._wait_for_future(self._permit[1])
 
     def end_preparing(self) -> None:
-        if self._turn:
-            (turns, acquiring), self._turn = self._turn, None
+        if self._permit:
+            (permits, acquiring), self._permit = self._permit, None
             if not acquiring.cancel():
-                turns.release()
+                permits.release()
 
-    def check(self) -> None:
-        """Raises the job's error. It is a copy, since a kept traceback would keep the request too."""
-        if self.error:
-            raise CallError(self.error.status, str(self.error))
-
-    async def result(self, write: Callable[[list[Choice]], T]) -> list[T]:
-        """Waits for the whole answer, and returns what `write` makes of each batch of its choices."""
-        await self._until(lambda: self._finished == len(self.answers))
-        return [part async for part in self.stream(write)]
-
-    async def stream(self, write: Callable[[list[Choice]], T]) -> AsyncIterator[T]:
-        """Each piece of the answer, as `write` puts it. Large answers are written in batches, which take turns."""
-        while self.error or self._news or self._finished < len(self.answers):
-            await self._until(lambda: bool(self._news))
-            for choices, size in _batches(self._take_news(), self.repeats_prompt):
-                self.usage.completion_tokens += sum(len(choice.token_ids) for choice in choices)
-                if size <= REPLY_BYTES_ON_THE_LOOP:
-                    yield write(choices)
-                else:
-                    yield await self.compute(write, choices, lane=self._workers.replies.for_size(size))
-
-    def note_progress(self) -> None:
-        """The client has taken a part of the reply."""
-        self.with_client_since = time.monotonic()
+    async def run(self, function: Callable[..., T], *arguments: object, has_grammar_or_images: bool = False) -> T:
+        """Runs a function on a worker thread. If the job ends first, work that has not begun is dropped."""
+        pools = self._workers.grammars_and_images if has_grammar_or_images else self._workers.requests
+        return await self._run_in(pools[size_class(self.request_bytes)], function, *arguments)
 
     def put(self, choice: Choice) -> None:
-        self._finished += choice.finish_reason is not None
-        if (earlier := self._news.setdefault(choice.index, choice)) is not choice:
+        """Adds a delta to the output that the client has not yet taken."""
+        self.num_unfinished -= choice.finish_reason is not None
+        if (earlier := self._pending.setdefault(choice.index, choice)) is not choice:
             earlier.extend(choice)
         self._changed.set()
 
+    async def stream(self, serialize: Callable[[list[Choice]], T]) -> AsyncIterator[T]:
+        """Yields the output as it arrives, serialized in batches so that a large reply takes turns with others."""
+        while self.error or self._pending or self.num_unfinished:
+            await self._wait_until(lambda: bool(self._pending))
+            for choices, size in _batches(self._take_pending(), self.repeats_prompt):
+                self.usage.completion_tokens += sum(len(choice.token_ids) for choice in choices)
+                if size <= MAX_INLINE_REPLY_BYTES:
+                    yield serialize(choices)
+                else:
+                    yield await self._run_in(self._workers.replies[size_class(size)], serialize, choices)
+
+    async def result(self, serialize: Callable[[list[Choice]], T]) -> list[T]:
+        """Waits until every completion has finished, and returns the serialized batches of choices."""
+        await self._wait_until(lambda: not self.num_unfinished)
+        return [part async for part in self.stream(serialize)]
+
+    def reset_client_timeout(self) -> None:
+        """Records that the client has just read a part of the reply."""
+        self.waiting_on_client_since = time.monotonic()
+
     def fail(self, error: CallError) -> None:
-        self.error, self.answers, self._news = self.error or error, [], {}
+        """Drops the job's data and makes whatever waits on it raise. Only the first error is kept."""
+        self.error, self.generations, self._pending = self.error or error, [], {}
         self.upload.clear()
         self._changed.set()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        self.with_client_since = None
+    def raise_if_failed(self) -> None:
+        """Raises a copy of the job's error. A traceback on the stored error would keep the request in memory."""
+        if self.error:
+            raise CallError(self.error.status, str(self.error))
+
+    async def _run_in(self, pool: Executor, function: Callable[..., T], *arguments: object) -> T:
+        self.raise_if_failed()
+        # A cancelled item stays in the pool's queue. Emptying this list frees its arguments all the same.
+        task = [partial(function, *arguments)]
+        future = asyncio.get_running_loop().run_in_executor(pool, lambda: task.pop()())
+        try:
+            await self._wait_for_future(future)
+            return future.result()
+        finally:
+            task.clear()
+            future.cancel()
+            del future  # It would form a cycle with its exception, and keep the request until a full collection.
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Waits until the condition holds, or raises if the job fails. The client's timeout is paused meanwhile."""
+        self.waiting_on_client_since = None
         try:
             while not (self.error or condition()):
                 self._changed.clear()
                 await self._changed.wait()
         finally:
-            self.with_client_since = time.monotonic()
-        self.check()
+            self.waiting_on_client_since = time.monotonic()
+        self.raise_if_failed()
 
-    async def _until_done(self, work: asyncio.Future[Any]) -> None:
-        work.add_done_callback(lambda _: self._changed.set())
-        await self._until(work.done)
+    async def _wait_for_future(self, future: asyncio.Future[Any]) -> None:
+        future.add_done_callback(lambda _: self._changed.set())
+        await self._wait_until(future.done)
 
-    def _take_news(self) -> list[Choice]:
-        news, self._news = self._news, {}
-        return [news[index] for index in sorted(news)]
+    def _take_pending(self) -> list[Choice]:
+        pending, self._pending = self._pending, {}
+        return [pending[index] for index in sorted(pending)]
 
 
 def _batches(choices: list[Choice], repeats_prompt: bool) -> Iterator[tuple[list[Choice], int]]:
-    """Consecutive choices that fit the smallest lane together, with their size."""
-    first, size = 0, 0
+    """Yields runs of choices that together count as small work, each with its estimated size in bytes."""
+    first, batch_size = 0, 0
     for index, choice in enumerate(choices):
-        if (own := choice.reply_bytes(repeats_prompt)) + size > LANE_BYTES[0] and size:
-            yield choices[first:index], size
-            first, size = index, 0
-        size += own
-    yield choices[first:], size
+        if (size := choice.estimated_bytes(repeats_prompt)) + batch_size > SMALL_WORK_BYTES and batch_size:
+            yield choices[first:index], batch_size
+            first, batch_size = index, 0
+        batch_size += size
+    yield choices[first:], batch_size

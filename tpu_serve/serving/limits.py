@@ -1,4 +1,7 @@
-"""What one call may ask for. Each limit lies above real use, and bounds the memory or the time that a call can take."""
+"""The limits on a single call. admission.py limits all open calls together.
+
+Each limit lies above real use, and bounds the memory or the time that a call can take.
+"""
 
 from typing import Any
 
@@ -7,11 +10,11 @@ from pydantic_core import from_json
 from tpu_serve.errors import RequestError
 
 HEADER_BYTES = 2**16
-NESTING = 64
-COMMAS, BRACKETS = 2**21, 2**19  # they bound the values and the containers in JSON before it is parsed
+NESTING = 64  # levels of JSON
+COMMAS, BRACKETS = 2**21, 2**19  # These bound the numbers of values and containers in JSON before it is parsed.
 FIELDS = 2**19  # in a protobuf message, at all levels; COMMAS bounds the integers in its packed lists
-CONTROL_MESSAGE_BYTES = 2**20  # of an RPC that carries no prompt, such as Abort
-COMPLETIONS = 128  # n
+CONTROL_MESSAGE_BYTES = 2**20  # the size of an RPC that carries no prompt, such as Abort
+COMPLETIONS = 128  # the sampling parameter n
 SEQUENCES = 1024  # prompts times n
 PROMPT_TOKENS = 2**25  # over all sequences, each of which keeps its prompt and may echo it
 MESSAGES = 16384
@@ -19,19 +22,21 @@ TOOLS = 1024
 STOPS = 64
 STOP_CHARACTERS = 1024
 STOP_TOKENS = 1024
-BIASES = 2**16
+BIASES = 2**16  # entries in logit_bias
 LOGPROBS = 2**23  # over all positions and sequences
 GRAMMAR_CHARACTERS = 2**20
-PIXEL_BYTES_A_PLACE = 2**22  # in the queue, since a small file can decode to a large image
-TOKENIZED = 2**20  # tokens of a text that is counted or truncated, and so need not fit the model
+PIXEL_BYTES_PER_PLACE = 2**22  # Decoded images take places in the queue, since a small file can be a large image.
+TOKENIZED = 2**20  # the tokens of a text that is only counted or will be truncated, and so need not fit the model
 
 
-def check(what: str, amount: int, limit: int, cure: str = "") -> None:
+def check(what: str, amount: int, limit: int, advice: str = "") -> None:
+    """Raises a RequestError that names `what` if the amount is over the limit."""
     if amount > limit:
-        raise RequestError(f"{what} is {amount}, over the limit of {limit}{cure and '; '}{cure}")
+        raise RequestError(f"{what} is {amount}, over the limit of {limit}{advice and '; '}{advice}")
 
 
 def parse_object(what: str, text: str | bytes) -> dict[str, Any]:
+    """Parses a client's JSON object within the limits on size and nesting. `what` names it in errors."""
     text = text.encode() if isinstance(text, str) else text
     check(f"the number of commas in {what}", text.count(b","), COMMAS)
     check(f"the number of opening brackets in {what}", text.count(b"[") + text.count(b"{"), BRACKETS)

@@ -1,4 +1,4 @@
-"""What every RPC needs: a job, its request as plain values, and its errors as status codes."""
+"""Decorators and helpers for RPC methods: they open a job, parse the request and turn errors into status codes."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -11,9 +11,9 @@ from grpc import StatusCode
 from grpc.aio import BaseError, ServicerContext
 
 from tpu_serve.errors import RequestError
-from tpu_serve.serving.errors import as_call_error
+from tpu_serve.serving.call import as_call_error
 from tpu_serve.serving.grpc.wire import check_counts
-from tpu_serve.serving.workers import LANE_BYTES
+from tpu_serve.serving.job import SMALL_WORK_BYTES
 
 CODES = {
     HTTPStatus.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
@@ -29,15 +29,18 @@ Method = Callable[..., Awaitable[Any]]
 
 
 def rpc(method: Method) -> Method:
-    """Streams use `context.write` rather than yield, so that a cancellation unwinds them at once."""
+    """Decorates an RPC method so that its exceptions become gRPC status codes.
+
+    A streaming method must use `context.write` rather than yield, so that a cancellation unwinds it at once.
+    """
 
     @functools.wraps(method)
     async def with_status(self: Any, request: Any, context: ServicerContext) -> Any:
         try:
             return await method(self, request, context)
-        except BaseError:  # a write to a client that has gone
+        except BaseError:  # The method wrote to a client that has disconnected.
             return None
-        except Exception as error:  # noqa: BLE001  (every failure gets its code)
+        except Exception as error:  # noqa: BLE001  (every failure gets a status code)
             code, message = _status_of(error)
         await context.abort(code, message)
 
@@ -45,18 +48,22 @@ def rpc(method: Method) -> Method:
 
 
 def job_rpc(request_type: Any) -> Callable[[Method], Method]:
-    """For an RPC that takes a place in the queue. It gets its message as bytes, and the method gets a job as well."""
+    """Decorates an RPC method that takes a place in the queue. The method gets the job as an extra argument.
+
+    The wrapper receives the message as bytes, so that it is parsed only after admission.
+    """
 
     def decorate(method: Method) -> Method:
         @rpc
         async def with_job(self: Any, data: bytes, context: ServicerContext) -> Any:
             with ExitStack() as until_sent:
-                job = until_sent.enter_context(self.service.open(authorization(context.invocation_metadata())))
-                self.service.receive(job, len(data))
+                job = until_sent.enter_context(self.service.open_job(authorization(context.invocation_metadata())))
+                self.service.admission.add_bytes(job, len(data))
                 await self.service.admit(job)
-                is_small = len(data) <= LANE_BYTES[0]
-                request = parse(request_type, data) if is_small else await job.compute(_counted, request_type, data)
-                if (reply := await method(self, request, context, job)) is not None:  # it leaves after this returns
+                is_small = len(data) <= SMALL_WORK_BYTES
+                request = parse(request_type, data) if is_small else await job.run(_parse_large, request_type, data)
+                if (reply := await method(self, request, context, job)) is not None:
+                    # gRPC sends a unary reply after this returns, so the job stays open until the RPC is done.
                     job.end_preparing()
                     closing = until_sent.pop_all()
                     context.add_done_callback(lambda _: closing.close())
@@ -75,7 +82,7 @@ def parse(message_type: Any, data: bytes) -> Any:
         raise RequestError(str(error)) from None
 
 
-def _counted(message_type: Any, data: bytes) -> Any:
+def _parse_large(message_type: Any, data: bytes) -> Any:
     check_counts(data, message_type.DESCRIPTOR)
     return parse(message_type, data)
 
@@ -89,8 +96,8 @@ def authorization(metadata: Any) -> str:
     return dict(metadata).get("authorization", "")
 
 
-def given(message: Any) -> dict[str, Any]:
-    """The fields that are set, with lists and dicts for gRPC's own containers."""
+def present_fields(message: Any) -> dict[str, Any]:
+    """Returns the fields that are set in a message, with protobuf's containers converted to lists and dicts."""
     fields = {}
     for field, value in message.ListFields():
         is_map = field.message_type and field.message_type.GetOptions().map_entry

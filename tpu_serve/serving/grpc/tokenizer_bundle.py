@@ -1,4 +1,4 @@
-"""The tokenizer as a zip archive, for a gateway that cannot open the model's folder itself."""
+"""Packs the tokenizer as a zip archive, for a gateway that cannot open the model's folder itself."""
 
 import asyncio
 import codecs
@@ -12,9 +12,9 @@ from pathlib import Path
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
 
 from tpu_serve.errors import CheckpointError
-from tpu_serve.serving.errors import CallError
+from tpu_serve.serving.call import CallError
 
-# Files are named one by one, because a model's folder may hold others that are nobody else's business.
+# Files are named one by one, because a model's folder may hold others that must stay private.
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 FILES = (
     "tokenizer.json",
@@ -25,7 +25,7 @@ FILES = (
     "preprocessor_config.json",
     *TEMPLATE_FILES,
 )
-CHUNK_BYTES = 2**20  # a gRPC client accepts messages of up to 4 MiB by default
+CHUNK_BYTES = 2**20  # A gRPC client accepts messages of up to 4 MiB by default.
 
 
 class TokenizerBundle:
@@ -36,7 +36,7 @@ class TokenizerBundle:
         self._chunks: list[GetTokenizerChunk] = []
 
     async def chunks(self, folder: Path) -> list[GetTokenizerChunk]:
-        await asyncio.shield(self._build(folder))  # so that callers who leave cannot make it start over
+        await asyncio.shield(self._build(folder))  # A client that disconnects must not make the work start over.
         return self._chunks
 
     async def _build(self, folder: Path) -> None:
@@ -58,7 +58,7 @@ class TokenizerBundle:
 
 
 def _archive(files: dict[str, bytes]) -> bytes:
-    """Entries carry no modification time, so every replica of a model sends the same bytes."""
+    """Zips the files. Entries carry no modification time, so every replica of a model sends the same bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in files.items():
@@ -67,7 +67,7 @@ def _archive(files: dict[str, bytes]) -> bytes:
 
 
 def _split(archive: bytes) -> Iterator[GetTokenizerChunk]:
-    """The last chunk, and no other, carries the digest of the whole archive."""
+    """Splits the archive into chunks. Only the last one carries the digest of the whole archive."""
     for start in range(0, len(archive), CHUNK_BYTES):
         last = start + CHUNK_BYTES >= len(archive)
         digest = hashlib.sha256(archive).hexdigest() if last else ""

@@ -1,4 +1,4 @@
-"""vLLM's `vllm.grpc.engine.VllmEngine`, which gateways speak. It returns token ids only."""
+"""Implements vLLM's `vllm.grpc.engine.VllmEngine` service, which gateways use. It returns token ids only."""
 
 import json
 import time
@@ -17,23 +17,32 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 from tpu_serve.errors import RequestError
 from tpu_serve.outputs import Logprob
 from tpu_serve.serving import limits
-from tpu_serve.serving.call import Call, Choice, Usage, likeliest, note_ignored
-from tpu_serve.serving.errors import CallError
-from tpu_serve.serving.grpc.rpc import authorization, given, job_rpc, rpc
+from tpu_serve.serving.call import Call, CallError, Choice, Usage, top_logprobs, warn_ignored
+from tpu_serve.serving.grpc.rpc import authorization, job_rpc, present_fields, rpc
 from tpu_serve.serving.grpc.tokenizer_bundle import TokenizerBundle
 from tpu_serve.serving.job import Job
 from tpu_serve.serving.service import Service, Status
 
-# Any other field names files, shared memory or other hosts, or is newer than this code.
-HONOURED = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
-# Here zero cannot be told from unset, so the model's defaults never apply. A gateway reads them from GetModelInfo.
-UNSET = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "max_tokens": None}
+# Any other request field is refused: it names files, shared memory or other hosts, or is newer than this code.
+SUPPORTED_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
+# These values stand in for unset sampling fields. This protocol cannot distinguish zero from unset, so the model's
+# defaults never apply; a gateway reads those from GetModelInfo.
+NEUTRAL_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "max_tokens": None,
+}
 
 
 class VllmEngine(VllmEngineServicer):
+    """Converts each request to a `Call`, and reports the server's model and load to gateways."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._request_ids: dict[Job, str] = {}  # clients choose them, so they may repeat, and serve only Abort
+        self._request_ids: dict[Job, str] = {}  # Only Abort uses them. Clients choose them, so they may repeat.
         self._last_request_at = 0.0
         self._tokenizer = TokenizerBundle(service.config.chat_template)
 
@@ -41,26 +50,29 @@ class VllmEngine(VllmEngineServicer):
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext, job: Job) -> None:
         self._last_request_at, self._request_ids[job] = time.time(), request.request_id
         try:
-            await self.service.start(job, await job.compute(_call, request))
-            write = partial(_responses, job.usage, {}, request.stream)
+            await self.service.submit(job, await job.run(_call, request))
+            serialize = partial(_responses, job.usage, {}, request.stream)
             if request.stream:
-                async for responses in job.stream(write):
+                async for responses in job.stream(serialize):
                     await _send(context, responses)
             else:
-                for responses in await job.result(write):
+                for responses in await job.result(serialize):
                     await _send(context, responses)
         finally:
             del self._request_ids[job]
 
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
-        wanted = set(request.request_ids) - {""}
+        request_ids = set(request.request_ids) - {""}
         key = self.service.keys.identify(authorization(context.invocation_metadata()))
-        for job in [job for job, request_id in self._request_ids.items() if request_id in wanted and job.key == key]:
-            if job.answers:
-                self.service.abort(job)
+        named = [job for job, request_id in self._request_ids.items() if request_id in request_ids]
+        for job in [job for job in named if job.key_index == key]:
+            if job.generations:
+                self.service.outputs.abort(job)
             else:
-                self.service.fail(job, CallError(HTTPStatus.CONFLICT, "the request was aborted before it began"))
+                self.service.outputs.fail(
+                    job, CallError(HTTPStatus.CONFLICT, "the request was aborted before it began")
+                )
         return pb.AbortResponse()
 
     @rpc
@@ -74,7 +86,7 @@ class VllmEngine(VllmEngineServicer):
         return pb.GetModelInfoResponse(
             model_path=self.service.model,
             tokenizer_path=self.service.model,
-            served_model_name=self.service.names[0],
+            served_model_name=self.service.model_names[0],
             is_generation=True,
             max_context_length=intake.max_model_len,
             max_req_input_len=intake.max_model_len - 1,
@@ -113,12 +125,10 @@ class VllmEngine(VllmEngineServicer):
     @rpc
     async def GetLoads(self, request: pb.GetLoadsRequest, _: ServicerContext) -> pb.GetLoadsResponse:
         self.service.require_ready()
-        load, plan = self.service.thread.load(), self.service.engine.plan
+        load, plan = self.service.engine_thread.stats(), self.service.engine.plan
         capacity = plan.cache_size.tokens
-        unstarted = {
-            answer.request for job in self.service.jobs for answer in job.answers if not answer.request.started_at
-        }
-        ours = pb.SchedulerLoad(
+        requests = [generation.request for job in self.service.jobs for generation in job.generations]
+        scheduler_load = pb.SchedulerLoad(
             num_running_reqs=load.running,
             num_waiting_reqs=load.waiting,
             num_total_reqs=load.running + load.waiting,
@@ -127,13 +137,13 @@ class VllmEngine(VllmEngineServicer):
             token_usage=load.cache_usage,
             utilization=load.cache_usage,
             max_running_requests=plan.limits.sequences,
-            num_waiting_uncached_tokens=sum(len(waiting.prompt) for waiting in unstarted),
+            num_waiting_uncached_tokens=sum(len(each.prompt) for each in requests if not each.started_at),
         )
         return pb.GetLoadsResponse(
             timestamp=datetime.now(UTC).isoformat(),
             version=version("tpu-serve"),
             dp_rank_count=1,
-            loads=[] if request.dp_rank else [ours],
+            loads=[] if request.dp_rank else [scheduler_load],
         )
 
 
@@ -143,23 +153,26 @@ async def _send(context: ServicerContext, responses: list[pb.GenerateResponse]) 
 
 
 def _call(request: pb.GenerateRequest) -> Call:
-    if refused := given(request).keys() - HONOURED:
+    if refused := present_fields(request).keys() - SUPPORTED_FIELDS:
         raise RequestError(f"{min(refused)} is not supported: this service takes only text or token ids")
     if request.data_parallel_rank:
         raise RequestError("data_parallel_rank must be 0: this server has one engine")
-    sampling: dict[str, Any] = UNSET | given(request.sampling_params)
+    sampling: dict[str, Any] = NEUTRAL_SAMPLING | present_fields(request.sampling_params)
     if "structural_tag" in sampling:
         raise RequestError("structural_tag is not supported; use json_schema or grammar")
     if sampling.pop("spaces_between_special_tokens", None):
-        note_ignored("spaces_between_special_tokens", "text is decoded as the tokenizer has it")
+        warn_ignored("spaces_between_special_tokens", "text is decoded as the tokenizer has it")
     sampling["skip_special_tokens"] = request.sampling_params.skip_special_tokens
     if (kind := request.sampling_params.WhichOneof("constraint")) and (value := sampling.pop(kind)) is not False:
         sampling["structured_outputs"] = _structured_outputs(kind, value)
-    kept, at_once = sampling.pop("truncate_prompt_tokens", None), sampling.pop("grammar_from_first_token", False)
-    if kept is not None and kept < -1:
-        raise RequestError(f"truncate_prompt_tokens must be -1 or more, but is {kept}")
-    source = list(request.tokenized.input_ids) if request.HasField("tokenized") else request.text
-    return Call(sources=[source], sampling=sampling, truncate_prompt_tokens=kept, grammar_from_first_token=at_once)
+    keep = sampling.pop("truncate_prompt_tokens", None)
+    from_first_token = sampling.pop("grammar_from_first_token", False)
+    if keep is not None and keep < -1:
+        raise RequestError(f"truncate_prompt_tokens must be -1 or more, but is {keep}")
+    prompt = list(request.tokenized.input_ids) if request.HasField("tokenized") else request.text
+    return Call(
+        prompts=[prompt], sampling=sampling, truncate_prompt_tokens=keep, grammar_from_first_token=from_first_token
+    )
 
 
 def _structured_outputs(kind: str, value: Any) -> dict[str, Any]:
@@ -171,27 +184,31 @@ def _structured_outputs(kind: str, value: Any) -> dict[str, Any]:
 def _responses(
     usage: Usage, so_far: dict[int, Choice], stream: bool, choices: list[Choice]
 ) -> list[pb.GenerateResponse]:
-    """A chunk holds and counts what is new. The message that completes a sequence holds all of it."""
+    """Converts deltas to responses, and accumulates them in `so_far`.
+
+    A chunk holds and counts only its delta. The message that completes a sequence holds its whole output.
+    """
     responses = []
     for choice in choices:
         if stream:
             chunk = pb.GenerateStreamChunk(token_ids=choice.token_ids, **_shared_fields(usage, choice))
             responses.append(pb.GenerateResponse(chunk=chunk))
-        if (whole := so_far.setdefault(choice.index, choice)) is not choice:
-            whole.extend(choice)
-        if whole.finish_reason:
+        if (total := so_far.setdefault(choice.index, choice)) is not choice:
+            total.extend(choice)
+        if total.finish_reason:
             complete = pb.GenerateComplete(
-                output_ids=whole.token_ids,
-                finish_reason=whole.finish_reason,
-                matched_token_id=whole.stop_reason if isinstance(whole.stop_reason, int) else None,
-                matched_stop_str=whole.stop_reason if isinstance(whole.stop_reason, str) else None,
-                **_shared_fields(usage, whole),
+                output_ids=total.token_ids,
+                finish_reason=total.finish_reason,
+                matched_token_id=total.stop_reason if isinstance(total.stop_reason, int) else None,
+                matched_stop_str=total.stop_reason if isinstance(total.stop_reason, str) else None,
+                **_shared_fields(usage, total),
             )
             responses.append(pb.GenerateResponse(complete=complete))
     return responses
 
 
 def _shared_fields(usage: Usage, choice: Choice) -> dict[str, Any]:
+    """Returns the fields that a chunk and a completion message have in common."""
     request, tokens = choice.request, choice.token_ids
     fields: dict[str, Any] = vars(usage) | {"index": choice.index, "completion_tokens": len(tokens)}
     if choice.logprobs:
@@ -213,5 +230,5 @@ def _shared_fields(usage: Usage, choice: Choice) -> dict[str, Any]:
 
 
 def _top(positions: Sequence[dict[int, Logprob] | None], count: int | None) -> list[pb.TopLogProbs]:
-    rows = (dict(likeliest(entries or {}, count)) for entries in positions if count)
+    rows = (dict(top_logprobs(entries or {}, count)) for entries in positions if count)
     return [pb.TopLogProbs(token_ids=list(row), values=[entry.logprob for entry in row.values()]) for row in rows]

@@ -1,4 +1,4 @@
-"""Counts the values in a protobuf message before it is parsed: two bytes of it can become a hundred in memory."""
+"""Counts the values in a protobuf message before it is parsed, since two bytes can become a hundred in memory."""
 
 from typing import NoReturn
 
@@ -13,8 +13,9 @@ CONTINUED = bytes(range(0x80, 0x100))  # the bytes that do not end a varint
 
 
 def check_counts(data: bytes, descriptor: Descriptor) -> None:
+    """Raises a RequestError if a serialized message has too many fields or packed integers, or is malformed."""
     position, fields, numbers = 0, 0, 0
-    enclosing = [(descriptor, len(data))]  # each with where it ends
+    enclosing = [(descriptor, len(data))]  # the messages around the position, each with its end
     while position < len(data):
         while position >= enclosing[-1][1]:
             enclosing.pop()
@@ -37,6 +38,7 @@ def check_counts(data: bytes, descriptor: Descriptor) -> None:
 
 
 def _varint(data: bytes, start: int) -> tuple[int, int]:
+    """Returns the varint at `start` and the position after it."""
     value = 0
     for index, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index

@@ -1,4 +1,4 @@
-"""The routes on uvicorn."""
+"""Runs the HTTP routes on uvicorn."""
 
 import asyncio
 import ipaddress
@@ -15,23 +15,23 @@ from tpu_serve.serving import limits
 from tpu_serve.serving.http.app import make_app
 from tpu_serve.serving.service import Service
 
-IDLE_CONNECTION_SECONDS = 75  # longer than clients keep theirs, so that none sends into one that is closing
-BACKLOG = 2**16 - 1  # the kernel lowers it to its own limit; a client that finds it full retries only after seconds
-ACCEPTS_PER_TURN = 32
+IDLE_CONNECTION_SECONDS = 75  # Clients drop idle connections sooner, so none sends into one that is closing.
+BACKLOG = 2**16 - 1  # The kernel lowers this to its limit. A client that finds it full waits seconds to retry.
+ACCEPTS_PER_ITERATION = 32
 
 
 class _Connection(HttpToolsProtocol):
-    """Bounds the time and the bytes that a request's headers take, which uvicorn leaves open."""
+    """An HTTP connection that limits the time and the size of a request's headers, which uvicorn does not."""
 
-    def __init__(self, patience: float, **arguments: Any) -> None:
+    def __init__(self, timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._patience = patience
-        self._header_bytes: int | None = 0  # None within a body
+        self._header_timeout = timeout
+        self._header_bytes: int | None = 0  # None while a body is being read
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._timer = self.loop.call_later(self._patience, transport.close)
+        self._timer = self.loop.call_later(self._header_timeout, transport.close)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._stop_timer()
@@ -41,10 +41,10 @@ class _Connection(HttpToolsProtocol):
         data = bytes(data)  # uvicorn before 0.59 declares bytes only
         while data and not self.transport.is_closing():
             size = len(data)
-            if self._header_bytes is not None:  # the parser gets no more than the headers may still take
+            if self._header_bytes is not None:  # The parser gets no more bytes than the headers' limit still allows.
                 size = min(size, limits.HEADER_BYTES - self._header_bytes)
                 self._header_bytes += size
-                self._timer = self._timer or self.loop.call_later(self._patience, self.transport.close)
+                self._timer = self._timer or self.loop.call_later(self._header_timeout, self.transport.close)
             super().data_received(data[:size])
             data = data[size:]
             if self._header_bytes == limits.HEADER_BYTES and not self.transport.is_closing():
@@ -66,9 +66,11 @@ class _Connection(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
+    """Serves the routes on a socket that is already listening."""
+
     def __init__(self, service: Service, listener: socket.socket, grace: int) -> None:
         settings = service.config
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that never reads, with what waits for it
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that never reads, and its unsent data.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
         config = uvicorn.Config(
             make_app(service, ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
@@ -91,11 +93,12 @@ class HttpServer(uvicorn.Server):
         self._listener = listener
 
     async def serve_forever(self) -> None:
-        """libuv accepts one connection for each descriptor in a turn of the loop, so the listener gets several.
+        """Serves until `should_exit` is set.
 
-        With one, a liveness probe behind a burst of connections would wait thousands of turns of a busy loop.
+        libuv accepts one connection per file descriptor in each iteration of the event loop, so the listener is
+        duplicated. Otherwise a liveness probe behind a burst of connections would wait thousands of iterations.
         """
-        await self.serve([self._listener, *(self._listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
+        await self.serve([self._listener, *(self._listener.dup() for _ in range(ACCEPTS_PER_ITERATION - 1))])
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # they are the drain's
+        return nullcontext()  # lifecycle.py handles the signals.

@@ -1,0 +1,1 @@
+"""Lets an operator observe a running server, through Prometheus metrics and profiler traces."""
