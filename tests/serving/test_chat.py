@@ -75,10 +75,8 @@ def test_reasoning_text_and_calls_streamed_or_not(tmp_path, parsers):
         chat, tools = server.ready().openai.chat.completions, [dict(type="function", function=tool) for tool in TOOLS]
         fields = dict(model=str(tmp_path), messages=MESSAGES, tools=tools)
         (unstreamed,) = chat.create(**fields).choices
-        assert (
-            summary(unstreamed) == (REASONING, TEXT, CALLS, "tool_calls")
-            and unstreamed.message.reasoning_content == REASONING
-        )
+        assert summary(unstreamed) == (REASONING, TEXT, CALLS, "tool_calls")
+        assert unstreamed.message.reasoning_content == REASONING
         with chat.stream(**fields) as stream:  # The openai package accumulates the deltas itself.
             assert summary(stream.get_final_completion().choices[0]) == summary(unstreamed)
 
@@ -86,9 +84,8 @@ def test_reasoning_text_and_calls_streamed_or_not(tmp_path, parsers):
         pieces = [reply.choices[0] for reply in server.client.chat_stream(MESSAGES, tools=TOOLS)]
         for parts in ([over_grpc], pieces):
             calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.tool_calls]
-            assert ("".join(p.reasoning for p in parts), "".join(p.text for p in parts), calls) == summary(unstreamed)[
-                :3
-            ]
+            reasoning, text = "".join(part.reasoning for part in parts), "".join(part.text for part in parts)
+            assert (reasoning, text, calls) == summary(unstreamed)[:3]
             assert parts[-1].finish_reason == pb.FINISH_REASON_TOOL_CALLS
 
         (unparsed,) = chat.create(**fields, tool_choice="none").choices

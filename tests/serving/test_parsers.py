@@ -95,11 +95,8 @@ def test_calls_come_out_and_text_stays(format_name):
         "",
         [("f", dict(n=1))],
     )
-    assert parse_every_split(hermes(n=1), format_name) == (
-        "",
-        "",
-        [("f", dict(n=1))],
-    )  # A forced call is JSON in every format.
+    forced = hermes(n=1)  # A forced call is JSON in every format.
+    assert parse_every_split(forced, format_name) == ("", "", [("f", dict(n=1))])
 
 
 @pytest.mark.parametrize("format_name", ["glm45", "qwen3_coder"])

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 MAX_ERROR_LENGTH = 600  # An error message may quote the request, and gRPC sends the message in a header.
 
+ToolMode = Literal["none", "auto", "required"]
+
 
 class StrictModel(BaseModel):
     """A model that converts no types and refuses unknown fields."""
@@ -56,7 +58,7 @@ class ChatFields(StrictModel):
 class Chat(ChatFields):
     """A conversation, with everything else that the chat template needs to render it as a prompt."""
 
-    tool_choice: Literal["none", "auto", "required"] = "auto"
+    tool_choice: ToolMode = "auto"
     tool_name: str | None = None  # the one tool that must be called
 
     def tool_schemas(self) -> dict[str, dict[str, Any]]:

@@ -6,12 +6,12 @@ Every field is either honoured, ignored with a line in the log, or refused. A nu
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WrapValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from tpu_serve.errors import RequestError
 from tpu_serve.sampling_params import MAX_LOGPROBS, SamplingParams
 from tpu_serve.serving import limits
-from tpu_serve.serving.call import Call, Chat, ChatFields, Prompt, StrictModel, warn_ignored
+from tpu_serve.serving.call import Call, Chat, ChatFields, Prompt, StrictModel, ToolMode, warn_ignored
 from tpu_serve.validation import reported_as
 
 M = TypeVar("M", bound=BaseModel)
@@ -129,7 +129,7 @@ class GenerationRequest(ReplyOptions, extra="ignore"):
         known = declared.keys() | sampling_names.keys()
         if (unknown := min((name for name in fields if name not in known), default=None)) is not None:
             raise RequestError(f"{unknown} is not a supported field")
-        return call, ReplyOptions.model_construct(**vars(request))
+        return call, ReplyOptions.model_construct(**vars(request))  # This keeps only the fields that it declares.
 
     @abstractmethod
     def to_call(self, sampling: Fields) -> Call:
@@ -207,15 +207,20 @@ class NamedToolChoice(StrictModel):
     function: NamedFunction
 
 
-def _named_or_mode(value: Any, validate_mode: Any) -> Any:
+_TOOL_MODE = TypeAdapter[ToolMode](ToolMode)
+
+
+def _as_tool_choice(value: Any) -> ToolMode | NamedToolChoice:
     """Validates an object as a named tool and anything else as a mode. A union would report the errors of both."""
-    return _validate(NamedToolChoice, value, "tool_choice") if isinstance(value, dict) else validate_mode(value)
+    if isinstance(value, dict):
+        return _validate(NamedToolChoice, value, "tool_choice")
+    return _TOOL_MODE.validate_python(value)
 
 
 class ChatRequestFields(ChatFields):
     """The fields that describe a conversation, in a chat completion or in a request to tokenize one."""
 
-    tool_choice: Annotated[Literal["none", "auto", "required"], WrapValidator(_named_or_mode)] = "auto"
+    tool_choice: Annotated[ToolMode | NamedToolChoice, PlainValidator(_as_tool_choice)] = "auto"
     # These two are passed on to the chat template as variables.
     documents: Any = None
     reasoning_effort: Any = None
@@ -224,7 +229,7 @@ class ChatRequestFields(ChatFields):
         fields = {name: getattr(self, name) for name in ChatFields.model_fields}
         variables = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
         fields["chat_template_kwargs"] |= {name: value for name, value in variables.items() if value is not None}
-        choice: Any = self.tool_choice
+        choice = self.tool_choice
         mode, name = ("required", choice.function.name) if isinstance(choice, NamedToolChoice) else (choice, None)
         return Chat.model_construct(**fields, tool_choice=mode, tool_name=name)  # Validating again would copy them.
 
