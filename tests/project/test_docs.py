@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and it names every setting."""
+"""Checks that the manual's examples run, that its links resolve, and that it names every setting."""
 
 import re
 from pathlib import Path
@@ -16,11 +16,22 @@ from tpu_serve.serving.config import ServerConfig
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.relative_to(ROOT).as_posix(): page.read_text() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PAGES_WITH_EXAMPLES = sorted(page for page, text in PAGES.items() if "```python" in text)
 
 
-@pytest.mark.parametrize("page", sorted(page for page, text in PAGES.items() if "```python" in text))
+def anchors_in(page):
+    """Returns the anchors that GitHub generates for a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_python_examples_are_found():
+    assert {"README.md", "docs/python.md", "docs/serving.md"} <= set(PAGES_WITH_EXAMPLES)
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES)
 def test_the_python_examples(page, request, qwen, tmp_path, monkeypatch, capsys):
-    """Small models stand in for those that they name."""
+    """Runs a page's Python blocks as one script, with small random models in place of the published ones."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     code = code.replace("ibm-granite/granite-3.1-1b-a400m-instruct", str(qwen.folder))
     if "127.0.0.1" in code:
@@ -40,12 +51,17 @@ def test_the_python_examples(page, request, qwen, tmp_path, monkeypatch, capsys)
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links(page):
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page])
+    assert links
+    for file, anchor in links:
         target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in anchors_in(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if page != "README.md" and f"]({page})" not in PAGES["README.md"]] == []
 
 
 def test_every_setting_is_named():
