@@ -1,6 +1,6 @@
-"""Ragged paged attention for GPUs: prefill chunks and decodes in one call, over a pool that holds their keys already.
+"""Ragged paged attention for GPUs: prefill chunks and decodes in one call, over a cache that holds their keys already.
 
-Memory. A row of the pool is one token, with a key and a value for each KV head. A step gathers a block of tokens
+Memory. A row of the cache is one token, with a key and a value for each KV head. A step gathers a block of tokens
 through the page table, so pages may be of any size. The query heads that share a KV head, for a tile of tokens, are the
 rows of one matmul.
 
@@ -21,7 +21,7 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int32
 
 from tpu_serve.devices.cards import Card
-from tpu_serve.operands.ragged import MASKED, RaggedBatch
+from tpu_serve.operands.ragged import MASKED, BlockTable, RaggedBatch
 from tpu_serve.operands.weight import FP8
 from tpu_serve.pallas_kernels.gpu.tiles import MIN_TILE, dot, find_visit, load, load_list, most_visits, store, within
 from tpu_serve.pallas_kernels.gpu.unpacking import unpack
@@ -43,23 +43,24 @@ class _Tiling:
 
 def paged_attention(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pool: Float[Array, "layers pages page_size width"],
+    cache: Float[Array, "layers pages page_size width"],
     layer: Int32[Array, ""],
     batch: RaggedBatch,
+    block_table: BlockTable,
     *,
     scale: float,
     card: Card,
     interpret: bool,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     tokens, kv_heads, group, head_dim = queries.shape
-    sequences, pages_per_sequence = batch.page_table.shape
-    exact = jnp.float32 in (queries.dtype, pool.dtype)
+    sequences, pages_per_sequence = len(batch.lengths), block_table.shape[2]
+    exact = jnp.float32 in (queries.dtype, cache.dtype)
     rows = max(MIN_TILE if tokens <= sequences or exact else PREFILL_ROWS, pl.next_power_of_2(group))
     lanes = max(pl.next_power_of_2(head_dim), MIN_TILE)
     block = min(max(BLOCK_BYTES // (lanes * (8 if exact else 2)), MIN_TILE), SPLIT_TOKENS)
     visits = most_visits(tokens, sequences, rows // group)
     wanted = PROGRAMS_PER_CORE * card.cores // (visits * kv_heads)
-    splits = max(min(wanted, pages_per_sequence * pool.shape[2] // SPLIT_TOKENS, MAX_SPLITS), 1)
+    splits = max(min(wanted, pages_per_sequence * cache.shape[2] // SPLIT_TOKENS, MAX_SPLITS), 1)
 
     out, log_sums = pl.pallas_call(
         partial(_kernel, _Tiling(rows, rows // group, lanes, block, splits), card, scale),
@@ -71,7 +72,7 @@ def paged_attention(
         grid=(kv_heads, splits, visits),
         compiler_params=plt.CompilerParams(num_warps=2 if rows == MIN_TILE and not exact else 4, num_stages=3),
         interpret=interpret,
-    )(layer, batch.query_offsets, batch.lengths, batch.page_table, queries, pool)
+    )(layer, batch.query_offsets, batch.lengths, batch.slots, block_table, queries, cache)
     if splits == 1:
         return out[0]
     return (out * jax.nn.softmax(log_sums, axis=0)[..., None]).sum(0).astype(queries.dtype)
@@ -84,9 +85,10 @@ def _kernel(
     layer_ref: Any,
     offsets: Any,
     lengths: Any,
-    page_table: Any,
+    slots: Any,
+    block_table: Any,
     queries_ref: Any,
-    pool: Any,
+    cache: Any,
     out: Any,
     log_sums: Any,
 ) -> None:
@@ -94,11 +96,12 @@ def _kernel(
     (sequences,) = lengths.shape
     counts = load_list(offsets, sequences, first=1) - load_list(offsets, sequences)
     sequence, first, end = find_visit(counts, tiling.tokens, pl.program_id(2))
-    (_, _, group, head_dim), page_size = queries_ref.shape, pool.shape[2]
+    (_, _, group, head_dim), page_size = queries_ref.shape, cache.shape[2]
 
     @pl.when(first < end)
     def _if_in_use() -> None:
         layer, shift, last = layer_ref[...], lengths[sequence] - end, jnp.minimum(first + tiling.tokens, end)
+        table_row = slots[sequence]
         row, lane = jnp.arange(tiling.rows)[:, None], jnp.arange(tiling.lanes)[None]
         token, seen = first + lax.div(row, group), last + shift
         heads, ours, in_head = (token, head, lax.rem(row, group)), token < last, within(lane, head_dim, tiling.lanes)
@@ -108,13 +111,13 @@ def _kernel(
             previous, total, weighted = state
             position = block * tiling.block + jnp.arange(tiling.block)
             cached = position < seen  # the other rows hold leftovers, and a weight of zero does not cancel a NaN
-            page = load(page_table.at[sequence, lax.div(position, page_size)], cached)
+            page = load(block_table.at[table_row, 0, lax.div(position, page_size)], cached)
             slot = (layer, page[:, None], lax.rem(position, page_size)[:, None])
 
             def piece(index: Array) -> Array:
-                return load(pool.at[*slot, index * head_dim + lane], cached[:, None], in_head)
+                return load(cache.at[*slot, index * head_dim + lane], cached[:, None], in_head)
 
-            if pool.dtype == jnp.int16:  # a key and a value of FP8 in each word
+            if cache.dtype == jnp.int16:  # a key and a value of FP8 in each word
                 keys, values = unpack(piece(head), FP8, queries.dtype, card)
             else:
                 keys, values = piece(2 * head), piece(2 * head + 1)

@@ -1,6 +1,6 @@
-"""Writes a step's keys and values into the pool, in place, on TPUs.
+"""Writes a step's keys and values into the cache, in place, on TPUs.
 
-Memory. The pool stays in HBM, aliased to the output. Its tokens are rows, and a DMA moves whole tiles of rows, so
+Memory. The cache stays in HBM, aliased to the output. Its tokens are rows, and a DMA moves whole tiles of rows, so
 each tile that gains a token is read, patched and written back. The new rows lie in VMEM, a slice of lanes at a time.
 A page that is being written has one owner, so no two patches meet in a tile.
 
@@ -18,7 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
 from tpu_serve.devices.chips import LANES, Chip
-from tpu_serve.operands.ragged import RaggedBatch, pad_rows, round_up, tile_visits
+from tpu_serve.operands.ragged import BlockTable, RaggedBatch, pad_rows, round_up, tile_visits
 from tpu_serve.operands.weight import reinterpret
 from tpu_serve.pallas_kernels.tpu.control import await_pieces
 
@@ -34,15 +34,15 @@ class Patches(NamedTuple):
     used: Int32[Array, ""]
 
 
-def plan_patches(batch: RaggedBatch, tokens: int, page_size: int, dtype: Any) -> Patches:
+def plan_patches(batch: RaggedBatch, block_table: BlockTable, tokens: int, block_size: int, dtype: Any) -> Patches:
     height = tile_rows(dtype)
     starts = batch.lengths - batch.query_counts
     capacity = min(tokens, tokens // height + 2 * len(starts))
     sequence, tile, count = tile_visits(starts, batch.lengths, height, capacity)
     position = tile * height
     fields = (
-        batch.page_table[sequence, position // page_size],
-        position % page_size,
+        block_table[batch.slots[sequence], 0, position // block_size],
+        position % block_size,
         batch.query_offsets[sequence] + position - starts[sequence],  # the token that would land on the first row
         starts[sequence] - position,  # the new rows, as a range within the tile
         batch.lengths[sequence] - position,
@@ -52,28 +52,28 @@ def plan_patches(batch: RaggedBatch, tokens: int, page_size: int, dtype: Any) ->
 
 def write_kv(
     rows: Float[Array, "tokens width"],
-    pool: Float[Array, "layers pages page_size width"],
+    cache: Float[Array, "layers blocks block_size width"],
     layer: Int32[Array, ""],
     patches: Patches,
     *,
     chip: Chip,
     interpret: bool,
-) -> Float[Array, "layers pages page_size width"]:
-    (tokens, width), height = rows.shape, tile_rows(pool.dtype)
+) -> Float[Array, "layers blocks block_size width"]:
+    (tokens, width), height = rows.shape, tile_rows(cache.dtype)
     padded_tokens = max(round_up(tokens, height), 2 * height)
     most_lanes = max(chip.vmem_bytes // 8 // (padded_tokens * rows.dtype.itemsize), LANES)
     lanes = max(lanes for lanes in range(LANES, min(width, most_lanes) + 1, LANES) if width % lanes == 0)
     return pl.pallas_call(
         _kernel,
         name="write_kv",
-        out_shape=jax.ShapeDtypeStruct(pool.shape, pool.dtype),
+        out_shape=jax.ShapeDtypeStruct(cache.shape, cache.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(width // lanes,),
             in_specs=[pl.BlockSpec((padded_tokens, lanes), lambda i, *_: (0, i)), pl.BlockSpec(memory_space=pl.ANY)],
             out_specs=pl.BlockSpec(memory_space=pl.ANY),
             scratch_shapes=[
-                pltpu.VMEM((min(WAVE, len(patches.fields) // 5), height, lanes), pool.dtype),
+                pltpu.VMEM((min(WAVE, len(patches.fields) // 5), height, lanes), cache.dtype),
                 pltpu.SemaphoreType.DMA(()),
             ],
         ),
@@ -82,10 +82,10 @@ def write_kv(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=chip.vmem_bytes * 3 // 4
         ),
         interpret=interpret,
-    )(jnp.stack([layer, patches.used]), patches.fields, pad_rows(rows, padded_tokens), pool)
+    )(jnp.stack([layer, patches.used]), patches.fields, pad_rows(rows, padded_tokens), cache)
 
 
-def _kernel(header: Any, patches: Any, rows_ref: Any, _pool_in: Any, pool: Any, tiles: Any, semaphore: Any) -> None:
+def _kernel(header: Any, patches: Any, rows_ref: Any, _cache_in: Any, cache: Any, tiles: Any, semaphore: Any) -> None:
     layer, count = header[0], header[1]
     wave_size, height, lanes = tiles.shape
     lane_slice = pl.ds(pl.multiple_of(pl.program_id(0) * lanes, LANES), lanes)
@@ -98,9 +98,9 @@ def _kernel(header: Any, patches: Any, rows_ref: Any, _pool_in: Any, pool: Any, 
     def patch(i: Array) -> list[Array]:
         return [patches[5 * i + field] for field in range(5)]
 
-    def in_pool(i: Array) -> Any:
+    def in_cache(i: Array) -> Any:
         page, row, *_ = patch(i)
-        return pool.at[layer, page, pl.ds(pl.multiple_of(row, height), height), lane_slice]
+        return cache.at[layer, page, pl.ds(pl.multiple_of(row, height), height), lane_slice]
 
     def patch_and_write(i: Array, slot: Array) -> None:
         _, _, token, low, high = patch(i)
@@ -111,7 +111,7 @@ def _kernel(header: Any, patches: Any, rows_ref: Any, _pool_in: Any, pool: Any, 
         row = lax.broadcasted_iota(jnp.int32, new.shape, 0)
         patched = jnp.where((row >= low) & (row < high), new, widened(tiles[slot]))
         tiles[slot] = reinterpret(patched.astype(bits), tiles.dtype)
-        pltpu.make_async_copy(tiles.at[slot], in_pool(i), semaphore).start()
+        pltpu.make_async_copy(tiles.at[slot], in_cache(i), semaphore).start()
 
     @pl.loop(0, count, step=wave_size)
     def _each_wave(first: Array) -> None:
@@ -119,7 +119,7 @@ def _kernel(header: Any, patches: Any, rows_ref: Any, _pool_in: Any, pool: Any, 
 
         @pl.loop(0, size)
         def _read(slot: Array) -> None:
-            pltpu.make_async_copy(in_pool(first + slot), tiles.at[slot], semaphore).start()
+            pltpu.make_async_copy(in_cache(first + slot), tiles.at[slot], semaphore).start()
 
         await_pieces(tiles, 1, size, semaphore)
         pl.loop(0, size)(lambda slot: patch_and_write(first + slot, slot))

@@ -1,4 +1,4 @@
-"""Ragged paged attention for TPUs: prefill chunks and decodes in one call, over a pool that holds their keys already.
+"""Ragged paged attention for TPUs: prefill chunks and decodes in one call, over a cache that holds their keys already.
 
 Memory. A page is [page_size, kv_heads * slab] in HBM, so one DMA brings it for all heads, and a head is a slice of
 whole lanes. A slab is a head's key, its value, and padding to 128 lanes. Heads of 64 therefore share a register:
@@ -26,12 +26,13 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
 from tpu_serve.devices.chips import LANES, MIB, Chip
-from tpu_serve.operands.ragged import MASKED, RaggedBatch, pad_rows, round_up
+from tpu_serve.operands.ragged import MASKED, BlockTable, RaggedBatch, pad_rows, round_up
 from tpu_serve.pallas_kernels.tpu.control import await_pieces, with_least
 
 TILE_ROWS, DRAFT_ROWS, ROW_ALIGNMENT = 1024, 128, 16
-CHUNK_TOKENS, BLOCK_TOKENS, BLOCK_BYTES = 512, 4096, 4 * MIB
+CHUNK_TOKENS, FETCH_TOKENS, BLOCK_BYTES = 512, 4096, 4 * MIB
 UNROLLED_PAGES = 4
+TABLE_ALIGNMENT, MAX_BLOCKS_PER_SEQUENCE = 128, 2**16
 
 
 @dataclass(frozen=True)
@@ -63,23 +64,24 @@ class _Scratch(NamedTuple):
 
 def paged_attention(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pool: Float[Array, "layers pages page_size width"],
+    cache: Float[Array, "layers pages page_size width"],
     layer: Int32[Array, ""],
     batch: RaggedBatch,
+    block_table: BlockTable,
     *,
     scale: float,
     chip: Chip,
     interpret: bool,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     tokens, kv_heads, group, head_dim = queries.shape
-    _, _, page_size, width = pool.shape
-    pages_per_sequence = batch.page_table.shape[1]
+    _, _, page_size, width = cache.shape
+    pages_per_sequence = block_table.shape[2]
     lanes = head_dim if head_dim % LANES == 0 else width // kv_heads
     least = ROW_ALIGNMENT // math.gcd(group, ROW_ALIGNMENT)
     tile_tokens = round_up(min(max(TILE_ROWS // group, 1), tokens), least)
     windows = tuple(sorted({least, min(round_up(max(DRAFT_ROWS // group, 1), least), tile_tokens), tile_tokens}))
     tiles, tile_rows = pl.cdiv(tokens, tile_tokens), tile_tokens * group
-    longest = min(BLOCK_TOKENS, BLOCK_BYTES // (width * pool.dtype.itemsize), pages_per_sequence * page_size)
+    longest = min(FETCH_TOKENS, BLOCK_BYTES // (width * cache.dtype.itemsize), pages_per_sequence * page_size)
     chunk_tokens = min(round_up(longest, LANES), CHUNK_TOKENS)
     block_tokens = round_up(longest, math.lcm(chunk_tokens, page_size))
 
@@ -93,11 +95,11 @@ def paged_attention(
         end_sequence=(used & (batch.query_offsets[:-1] < tile_starts + tile_tokens)).sum(1),
         query_offsets=batch.query_offsets,
         lengths=batch.lengths,
-        page_table=batch.page_table.ravel(),
+        page_table=block_table[batch.slots].ravel(),
     )
     tile = pl.BlockSpec((kv_heads, tile_rows, lanes), lambda i, _: (0, i, 0))
     scratch = _Scratch(
-        blocks=pltpu.VMEM((2, block_tokens, width), pool.dtype),
+        blocks=pltpu.VMEM((2, block_tokens, width), cache.dtype),
         semaphores=pltpu.SemaphoreType.DMA((2,)),
         state=pltpu.SMEM((2,), jnp.int32),
         maximum=pltpu.VMEM((kv_heads, tile_rows, LANES), jnp.float32),
@@ -119,15 +121,15 @@ def paged_attention(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=chip.vmem_bytes, disable_bounds_checks=True
         ),
         interpret=interpret,
-    )(lists, rows, pool)
+    )(lists, rows, cache)
     out = out if lanes == head_dim else out[..., head_dim : 2 * head_dim]
     return out.reshape(kv_heads, -1, group, head_dim).swapaxes(0, 1)[:tokens]
 
 
-def _kernel(shape: _Shape, lists: _Lists, queries: Any, pool: Any, out: Any, scratch: _Scratch) -> None:
+def _kernel(shape: _Shape, lists: _Lists, queries: Any, cache: Any, out: Any, scratch: _Scratch) -> None:
     tile, tile_tokens, block_tokens = pl.program_id(0), shape.windows[-1], scratch.blocks.shape[1]
     tile_start, tile_end = tile * tile_tokens, (tile + 1) * tile_tokens
-    fetch = partial(_fetch_block, shape, lists, pool, scratch)
+    fetch = partial(_fetch_block, shape, lists, cache, scratch)
 
     def keys_seen(sequence: Array | int, by_token: Array) -> Array:
         """By a sequence's queries before this token."""
@@ -158,7 +160,7 @@ def _kernel(shape: _Shape, lists: _Lists, queries: Any, pool: Any, out: Any, scr
                 its_tile_end = jnp.where(last & (query_end >= tile_end), tile_end + tile_tokens, tile_end)
                 fetch(owner, jnp.where(last, 0, first_key + block_tokens), keys_seen(owner, its_tile_end), 1 - slot)
 
-            await_pieces(scratch.blocks.at[slot], pool.shape[2], pages, scratch.semaphores.at[slot])
+            await_pieces(scratch.blocks.at[slot], cache.shape[2], pages, scratch.semaphores.at[slot])
             return scratch.blocks.at[slot]
 
         def attend(tokens: int) -> None:
@@ -182,9 +184,9 @@ def _kernel(shape: _Shape, lists: _Lists, queries: Any, pool: Any, out: Any, scr
 
 
 def _fetch_block(
-    shape: _Shape, lists: _Lists, pool: Any, scratch: _Scratch, sequence: Any, first_key: Any, seen: Array, slot: Any
+    shape: _Shape, lists: _Lists, cache: Any, scratch: _Scratch, sequence: Any, first_key: Any, seen: Array, slot: Any
 ) -> None:
-    layer, page_size = lists.header[0], pool.shape[2]
+    layer, page_size = lists.header[0], cache.shape[2]
     pages = lax.div(jnp.minimum(seen - first_key, scratch.blocks.shape[1]) + page_size - 1, page_size)
     first = sequence * shape.pages_per_sequence + lax.div(first_key, page_size)
     scratch.state[1] = pages
@@ -194,7 +196,7 @@ def _fetch_block(
         run = scratch.blocks.at[slot, pl.ds(pl.multiple_of(at * page_size, page_size), count * page_size)]
         for i, page in enumerate([table[i] for i in range(count)]):
             target = run.at[pl.ds(i * page_size, page_size)]
-            pltpu.make_async_copy(pool.at[layer, page], target, scratch.semaphores.at[slot]).start()
+            pltpu.make_async_copy(cache.at[layer, page], target, scratch.semaphores.at[slot]).start()
 
     unrolled = min(UNROLLED_PAGES, pl.next_power_of_2(scratch.blocks.shape[1] // page_size + 1) // 2)
     pl.loop(0, pages & -unrolled, step=unrolled)(partial(start, unrolled))
@@ -211,7 +213,7 @@ class _Keys(NamedTuple):
 
 def _fold_block(shape: _Shape, queries: Any, rows: Any, scratch: _Scratch, keys: _Keys) -> None:
     fold, chunk, whole = partial(_fold, shape, queries, rows, scratch, keys), shape.chunk_tokens, keys.ref.shape[0]
-    if rows.size == shape.windows[0] * shape.group and whole <= BLOCK_TOKENS:  # else a page is that long
+    if rows.size == shape.windows[0] * shape.group and whole <= FETCH_TOKENS:  # else a page is that long
         sizes = sorted({round_up(whole // share, chunk) for share in (8, 4, 2, 1)})
         with_least(keys.filled, sizes, partial(fold, 0, masked=True))
         return
