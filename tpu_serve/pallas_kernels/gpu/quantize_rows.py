@@ -1,4 +1,7 @@
-"""`weight.quantize_rows` in one launch, where XLA takes three. A program serves one row."""
+"""Quantizes activations as `operands.weight.quantize_rows` does, in one GPU launch. XLA takes three.
+
+The grid goes over the rows. A program loads its whole row, finds the largest magnitude, and stores the scaled row.
+"""
 
 from typing import Any
 
@@ -12,12 +15,14 @@ from jaxtyping import Array, Float, Float32, Shaped
 from tpu_serve.operands.weight import LIMITS, SMALLEST_PEAK, reinterpret
 from tpu_serve.pallas_kernels.gpu.tiles import load, store
 
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits; Pallas has no `round` here
+# Adding this leaves the nearest integer in a float's lowest bits. Pallas cannot lower `round` to Triton.
+ROUNDER = 1.5 * 2**23
 
 
 def quantize_rows(
     x: Float[Array, "rows inputs"], dtype: str, *, interpret: bool
 ) -> tuple[Shaped[Array, "rows inputs"], Float32[Array, "rows 1"]]:
+    """Returns the rows in `dtype`, and each row's scale."""
     return pl.pallas_call(
         _kernel,
         name="quantize_rows",
@@ -33,7 +38,7 @@ def _kernel(x_ref: Any, out_ref: Any, scales_ref: Any) -> None:
     lanes = pl.next_power_of_2(inputs)
     tile, in_row = (row, pl.ds(jnp.int32(0), lanes)), jnp.arange(lanes) < inputs
     x, limit = load(x_ref.at[tile], in_row).astype(jnp.float32), LIMITS[out_ref.dtype.name]
-    bits = reinterpret(jnp.abs(x), jnp.int32).max(axis=1, keepdims=True)  # as a float, a NaN would lose
+    bits = reinterpret(jnp.abs(x), jnp.int32).max(axis=1, keepdims=True)  # a float maximum would drop a NaN
     largest = reinterpret(jnp.maximum(bits, int(np.float32(SMALLEST_PEAK).view(np.int32))), jnp.float32)
     scaled = jnp.clip(x * (limit / largest), -limit, limit)
     store(out_ref.at[tile], reinterpret(scaled + ROUNDER, jnp.int32) if out_ref.dtype == jnp.int8 else scaled, in_row)

@@ -1,4 +1,4 @@
-"""From stored words to the type that is multiplied, exactly, and avoiding a card's slow general conversions."""
+"""Converts stored words exactly to the type that is multiplied, avoiding the GPU's slow general conversions."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ Tile = Shaped[Array, "columns words"]
 
 
 def unpack(words: Tile, stored: str, dtype: Any, card: Card) -> list[Tile]:
-    """A tile for each place in a word."""
+    """Returns one plane for each position in a word: a tile of the values at that position, in `dtype`."""
     if stored == "int4":
         return [_nibble(words, place).astype(dtype) for place in range(NIBBLES)]
     planes = [words.astype(jnp.int8), (words >> 8).astype(jnp.int8)] if words.dtype == jnp.int16 else [words]
@@ -24,12 +24,19 @@ def unpack(words: Tile, stored: str, dtype: Any, card: Card) -> list[Tile]:
 
 
 def _nibble(words: Int32[Array, "*shape"], place: int) -> Float32[Array, "*shape"]:
-    """With its sign bit flipped, it is 8 more. It is laid into the mantissa of a float in which that bit is worth 8."""
+    """Returns the signed int4 at position `place` of each word, as a float.
+
+    Flipping the nibble's sign bit adds 8 to it. The nibble is placed in the mantissa of a float in which that bit is
+    worth 8, and subtracting the float's base and the 8 leaves the value.
+    """
     words, shift = words >> 16 if place >= 4 else words, 4 * (place % 4)
     base = np.float32(2 ** (23 - shift) + 8)
     return reinterpret((words & 0xF << shift) ^ int(base.view(np.int32)), jnp.float32) - base
 
 
 def _fp8_by_bits(codes: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Moved to float16's fields, the sign, exponent and mantissa are worth 1/256, subnormals included."""
+    """Converts FP8 codes to float16, for a GPU without FP8 instructions.
+
+    Moving the sign, exponent and mantissa into float16's fields gives 1/256 of the value, subnormals included.
+    """
     return reinterpret(reinterpret(codes, jnp.int8).astype(jnp.int16) << 7 & ~0x4000, jnp.float16) * 256

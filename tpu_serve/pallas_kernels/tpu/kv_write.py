@@ -1,11 +1,13 @@
-"""Writes a step's keys and values into the cache, in place, on TPUs.
+"""Writes a step's keys and values into the KV cache, in place, on TPUs.
 
-Memory. The cache stays in HBM, aliased to the output. Its tokens are rows, and a DMA moves whole tiles of rows, so
-each tile that gains a token is read, patched and written back. The new rows lie in VMEM, a slice of lanes at a time.
-A page that is being written has one owner, so no two patches meet in a tile.
+Memory. The cache stays in HBM, aliased to the output. Each token is a row, but a DMA moves whole tiles of rows, so a
+tile that gains tokens is read into VMEM, updated, and written back. One such update is a patch. A block that is being
+written belongs to one sequence, so no two patches touch the same tile. The new rows lie in VMEM, one slice of lanes at
+a time.
 
-Loops. The grid goes over the slices of lanes. Patches go in waves: start all the reads, wait, then patch each tile
-and start its write. A step's cost is two round trips to HBM a wave, not two a sequence.
+Loops. The grid goes over the slices of lanes. Within a slice, the patches go in waves: the kernel starts all of a
+wave's reads, waits for them, and then updates each tile and starts its write. A step therefore costs two round trips
+to HBM per wave, and not two per sequence.
 """
 
 from typing import Any, NamedTuple
@@ -20,21 +22,26 @@ from jaxtyping import Array, Float, Int32
 from tpu_serve.devices.chips import LANES, Chip
 from tpu_serve.operands.ragged import BlockTable, RaggedBatch, pad_rows, round_up, tile_visits
 from tpu_serve.operands.weight import reinterpret
-from tpu_serve.pallas_kernels.tpu.control import await_pieces
+from tpu_serve.pallas_kernels.tpu.control import await_copies
 
-WAVE = 128
+WAVE_PATCHES = 128
+PATCH_FIELDS = 5
 
 
 def tile_rows(dtype: Any) -> int:
+    """Returns the number of cache rows in one patch. The block size must be a multiple of it."""
     return 32 if jnp.dtype(dtype).itemsize == 1 else 16
 
 
 class Patches(NamedTuple):
-    fields: Int32[Array, " capacity*5"]  # flat, as SMEM pads a last axis
+    """The tiles of the cache that a step writes. Only the first `used` entries are meaningful."""
+
+    fields: Int32[Array, " capacity*5"]  # flattened, because SMEM pads an array's last axis
     used: Int32[Array, ""]
 
 
 def plan_patches(batch: RaggedBatch, block_table: BlockTable, tokens: int, block_size: int, dtype: Any) -> Patches:
+    """Lists the tiles that the batch's new tokens fall into. The list is the same for every layer."""
     height = tile_rows(dtype)
     starts = batch.lengths - batch.query_counts
     capacity = min(tokens, tokens // height + 2 * len(starts))
@@ -42,9 +49,9 @@ def plan_patches(batch: RaggedBatch, block_table: BlockTable, tokens: int, block
     position = tile * height
     fields = (
         block_table[batch.slots[sequence], 0, position // block_size],
-        position % block_size,
-        batch.query_offsets[sequence] + position - starts[sequence],  # the token that would land on the first row
-        starts[sequence] - position,  # the new rows, as a range within the tile
+        position % block_size,  # the tile's first row within that block
+        batch.query_offsets[sequence] + position - starts[sequence],  # the token that would land on that row
+        starts[sequence] - position,  # the start and the end of the new rows, counted from that row
         batch.lengths[sequence] - position,
     )
     return Patches(jnp.stack(fields, axis=1).ravel(), count)
@@ -59,10 +66,11 @@ def write_kv(
     chip: Chip,
     interpret: bool,
 ) -> Float[Array, "layers blocks block_size width"]:
+    """Returns the cache with `rows` written into `layer`, at the places that `plan_patches` listed."""
     (tokens, width), height = rows.shape, tile_rows(cache.dtype)
     padded_tokens = max(round_up(tokens, height), 2 * height)
-    most_lanes = max(chip.vmem_bytes // 8 // (padded_tokens * rows.dtype.itemsize), LANES)
-    lanes = max(lanes for lanes in range(LANES, min(width, most_lanes) + 1, LANES) if width % lanes == 0)
+    max_lanes = max(chip.vmem_bytes // 8 // (padded_tokens * rows.dtype.itemsize), LANES)
+    lanes = max(lanes for lanes in range(LANES, min(width, max_lanes) + 1, LANES) if width % lanes == 0)
     return pl.pallas_call(
         _kernel,
         name="write_kv",
@@ -73,7 +81,7 @@ def write_kv(
             in_specs=[pl.BlockSpec((padded_tokens, lanes), lambda i, *_: (0, i)), pl.BlockSpec(memory_space=pl.ANY)],
             out_specs=pl.BlockSpec(memory_space=pl.ANY),
             scratch_shapes=[
-                pltpu.VMEM((min(WAVE, len(patches.fields) // 5), height, lanes), cache.dtype),
+                pltpu.VMEM((min(WAVE_PATCHES, len(patches.fields) // PATCH_FIELDS), height, lanes), cache.dtype),
                 pltpu.SemaphoreType.DMA(()),
             ],
         ),
@@ -90,37 +98,37 @@ def _kernel(header: Any, patches: Any, rows_ref: Any, _cache_in: Any, cache: Any
     wave_size, height, lanes = tiles.shape
     lane_slice = pl.ds(pl.multiple_of(pl.program_id(0) * lanes, LANES), lanes)
 
-    bits = jnp.dtype(f"int{8 * tiles.dtype.itemsize}")  # integers widen cheaply on every chip
+    bits = jnp.dtype(f"int{8 * tiles.dtype.itemsize}")  # every chip widens integers cheaply, unlike FP8
 
-    def widened(narrow: Array) -> Array:
+    def widen(narrow: Array) -> Array:
         return reinterpret(narrow, bits).astype(jnp.int32)
 
     def patch(i: Array) -> list[Array]:
-        return [patches[5 * i + field] for field in range(5)]
+        return [patches[PATCH_FIELDS * i + field] for field in range(PATCH_FIELDS)]
 
     def in_cache(i: Array) -> Any:
-        page, row, *_ = patch(i)
-        return cache.at[layer, page, pl.ds(pl.multiple_of(row, height), height), lane_slice]
+        block, row, *_ = patch(i)
+        return cache.at[layer, block, pl.ds(pl.multiple_of(row, height), height), lane_slice]
 
-    def patch_and_write(i: Array, slot: Array) -> None:
+    def patch_and_write(i: Array, buffer: Array) -> None:
         _, _, token, low, high = patch(i)
-        # The tokens are not aligned to tiles: load two aligned tiles around them, and rotate.
+        # The new rows are not aligned to tiles, so load the two aligned tiles around them and rotate them into place.
         base = jnp.clip(token & -height, 0, rows_ref.shape[0] - 2 * height)
-        window = widened(rows_ref[pl.ds(pl.multiple_of(base, height), 2 * height), :])
+        window = widen(rows_ref[pl.ds(pl.multiple_of(base, height), 2 * height), :])
         new = pltpu.roll(window, (base - token) & (2 * height - 1), axis=0)[:height]
         row = lax.broadcasted_iota(jnp.int32, new.shape, 0)
-        patched = jnp.where((row >= low) & (row < high), new, widened(tiles[slot]))
-        tiles[slot] = reinterpret(patched.astype(bits), tiles.dtype)
-        pltpu.make_async_copy(tiles.at[slot], in_cache(i), semaphore).start()
+        patched = jnp.where((row >= low) & (row < high), new, widen(tiles[buffer]))
+        tiles[buffer] = reinterpret(patched.astype(bits), tiles.dtype)
+        pltpu.make_async_copy(tiles.at[buffer], in_cache(i), semaphore).start()
 
     @pl.loop(0, count, step=wave_size)
     def _each_wave(first: Array) -> None:
         size = jnp.minimum(count - first, wave_size)
 
         @pl.loop(0, size)
-        def _read(slot: Array) -> None:
-            pltpu.make_async_copy(in_cache(first + slot), tiles.at[slot], semaphore).start()
+        def _read(buffer: Array) -> None:
+            pltpu.make_async_copy(in_cache(first + buffer), tiles.at[buffer], semaphore).start()
 
-        await_pieces(tiles, 1, size, semaphore)
-        pl.loop(0, size)(lambda slot: patch_and_write(first + slot, slot))
-        await_pieces(tiles, 1, size, semaphore)
+        await_copies(tiles, 1, size, semaphore)
+        pl.loop(0, size)(lambda buffer: patch_and_write(first + buffer, buffer))
+        await_copies(tiles, 1, size, semaphore)
