@@ -8,7 +8,8 @@ from fuzzing import fuzz
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_serve.scheduling.block_pool import PagePool
+from tpu_serve.scheduling.block_pool import BlockPool
+from tpu_serve.scheduling.cache_manager import FullAttentionManager
 from tpu_serve.scheduling.scheduler import Scheduler
 from tpu_serve.scheduling.sequence import Sequence
 
@@ -20,6 +21,10 @@ STEP = st.tuples(st.just("step"), st.lists(st.integers(0, 1), max_size=6))  # wi
 ACTIONS = st.lists(st.one_of(ADD, STEP, st.tuples(st.just("abort"), st.integers(0, 9))), max_size=60)
 
 
+def new_scheduler(num_blocks, block_size, *limits, **options):
+    return Scheduler([FullAttentionManager(num_blocks, block_size)], block_size, *limits, **options)
+
+
 def with_next(tokens):
     return [*tokens, sum(tokens) % 2]
 
@@ -28,14 +33,14 @@ class Simulation:
     def __init__(self, pages, page_size, max_sequences, max_tokens, prefix_caching, stages):
         """No stages stands for one that runs ahead."""
         self.run_ahead, stages = not stages, stages or 1
-        self.scheduler = Scheduler(pages, page_size, max_sequences, max_tokens, prefix_caching, stages)
+        self.scheduler = new_scheduler(pages, page_size, max_sequences, max_tokens, prefix_caching, stages)
         self.page_size, self.max_sequences, self.max_tokens, self.stages = page_size, max_sequences, max_tokens, stages
         self.rows, self.final_length, self.flights = {}, {}, deque()
 
     def add(self, prompts, new_tokens):
         call = object()
         for prompt in prompts:
-            sequence = Sequence(list(prompt), most_tokens=len(prompt) + 8, call=call)  # most end sooner, as at a stop
+            sequence = Sequence(list(prompt), max_length=len(prompt) + 8, call=call)  # most end sooner, as at a stop
             self.final_length[sequence] = len(prompt) + new_tokens
             self.scheduler.add(sequence)
 
@@ -48,24 +53,25 @@ class Simulation:
         self.scheduler.remove(sequence)
 
     def row(self, sequence, position):
-        return sequence.pages[position // self.page_size], position % self.page_size
+        return self.scheduler.managers[0].blocks_of(sequence)[position // self.page_size], position % self.page_size
 
     def has_room(self):
         return len(self.flights) < self.stages + (self.run_ahead and not any(any(f[2]) for f in self.flights))
 
     def step(self, draft=()):
         while self.has_room() and (chunks := self.scheduler.schedule(self.run_ahead)):
-            self.launch(chunks, self.scheduler.fit_drafts(chunks, [list(draft)] * len(chunks)))
+            chunks = self.scheduler.attach_drafts(chunks, [list(draft)] * len(chunks))
+            self.launch(chunks, [list(chunk.draft) for chunk in chunks])
         assert self.flights or not self.final_length
         if self.flights:
             self.land(*self.flights.popleft())
 
     def launch(self, chunks, drafts):
         assert len(chunks) <= -(-self.max_sequences // self.stages)
-        assert sum(end - start for _, start, end, _ in chunks) + sum(map(len, drafts)) <= self.max_tokens
+        assert sum(end - start for _, start, end, *_ in chunks) + sum(map(len, drafts)) <= self.max_tokens
         writer_of = {}
-        for (sequence, start, end, _), draft in zip(chunks, drafts, strict=True):
-            assert start < end <= min(len(sequence.tokens) + self.run_ahead, sequence.most_tokens - 1 - len(draft))
+        for (sequence, start, end, *_), draft in zip(chunks, drafts, strict=True):
+            assert start < end <= min(len(sequence.tokens) + self.run_ahead, sequence.max_length - 1 - len(draft))
             tokens = sequence.tokens + draft if draft else with_next(sequence.tokens)
             for position in range(start, end + len(draft)):
                 row = self.row(sequence, position)
@@ -74,11 +80,11 @@ class Simulation:
         for sequence in self.scheduler.running:
             for position in range(sequence.computed):
                 assert self.rows[self.row(sequence, position)] == with_next(sequence.tokens)[: position + 1]
-        self.flights.append((chunks, [end >= len(sequence.tokens) for sequence, _, end, _ in chunks], drafts))
+        self.flights.append((chunks, [end >= len(sequence.tokens) for sequence, _, end, *_ in chunks], drafts))
 
     def land(self, chunks, draws, drafts):
         self.scheduler.complete(chunks)
-        for (sequence, _, end, _), draw, draft in zip(chunks, draws, drafts, strict=True):
+        for (sequence, _, end, *_), draw, draft in zip(chunks, draws, drafts, strict=True):
             if draw and sequence in self.final_length:
                 assert end == len(sequence.tokens)  # else this token was drawn twice
                 sequence.tokens = with_next(sequence.tokens)
@@ -92,11 +98,11 @@ class Simulation:
                     self.remove(sequence)
 
     def check_books(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-        assert pool.holders == [held[page] for page in range(len(pool.holders))]
-        assert set(pool.free) == set(range(len(pool.holders))) - set(held)
-        assert not any(sequence.pages for sequence in scheduler.waiting)
+        scheduler, pool = self.scheduler, self.scheduler.managers[0].pool
+        held = Counter(page for sequence in scheduler.running for page in scheduler.managers[0].blocks_of(sequence))
+        assert pool.ref_counts == [held[page] for page in range(len(pool.ref_counts))]
+        assert set(pool.free_blocks) == set(range(len(pool.ref_counts))) - set(held)
+        assert not any(sequence.slot is not None for sequence in scheduler.waiting)
         everyone = [*scheduler.running, *scheduler.waiting]
         assert len(scheduler.running) + len(scheduler.waiting) == len(self.final_length)
         for call in {sequence.call for sequence in self.final_length}:  # all there, and each call's in order
@@ -131,7 +137,7 @@ def test_no_page_leaks_or_is_shared_wrongly(page_size, spare, max_sequences, max
 
 
 def test_decodes_go_before_a_long_prompt():
-    scheduler = Scheduler(64, 4, 4, 8, True)
+    scheduler = new_scheduler(64, 4, 4, 8, True)
     short, long = Sequence([1]), Sequence([2] * 30)
     scheduler.add(short)
     scheduler.add(long)
@@ -152,10 +158,10 @@ def step(scheduler):
     """Returns the number of tokens that were computed."""
     chunks = scheduler.schedule()
     scheduler.complete(chunks)
-    for sequence, _, end, _ in chunks:
+    for sequence, _, end, *_ in chunks:
         if end == len(sequence.tokens):
             sequence.tokens.append(0)
-    return sum(end - start for _, start, end, _ in chunks)
+    return sum(end - start for _, start, end, *_ in chunks)
 
 
 def steps_to_first_token(scheduler, sequence, meanwhile=lambda: None):
@@ -171,7 +177,7 @@ def steps_to_first_token(scheduler, sequence, meanwhile=lambda: None):
 @pytest.mark.parametrize("long_prompts", [1, 20])
 @pytest.mark.parametrize("pages", [2000, 100_000])  # room for one of them, or for all
 def test_a_short_prompt_does_not_wait_for_long_ones(long_prompts, pages):
-    scheduler = Scheduler(pages, 16, 8, 256, True)
+    scheduler = new_scheduler(pages, 16, 8, 256, True)
     for token in range(long_prompts):
         add_call(scheduler, [token] * 30_000)
     step(scheduler)
@@ -179,7 +185,7 @@ def test_a_short_prompt_does_not_wait_for_long_ones(long_prompts, pages):
 
 
 def test_a_prompt_that_is_mostly_cached_counts_as_short():
-    scheduler = Scheduler(1000, 16, 8, 256, True)
+    scheduler = new_scheduler(1000, 16, 8, 256, True)
     steps_to_first_token(scheduler, *add_call(scheduler, [1] * 4000))
     for token in (2, 3):
         add_call(scheduler, [token] * 3000)
@@ -190,7 +196,7 @@ def test_a_prompt_that_is_mostly_cached_counts_as_short():
 @pytest.mark.parametrize("length", [5, 128, 256])
 @pytest.mark.parametrize("pages", [200, 10_000])
 def test_a_flood_of_short_prompts_does_not_starve_a_long_one(length, pages):
-    scheduler, tokens = Scheduler(pages, 16, 64, 256, True), itertools.count(1)
+    scheduler, tokens = new_scheduler(pages, 16, 64, 256, True), itertools.count(1)
 
     def flood():
         for sequence in list(scheduler.running):
@@ -204,13 +210,13 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(length, pages):
 
 
 def test_prompts_of_one_length_run_one_after_another():
-    scheduler = Scheduler(1000, 16, 8, 256, True)
+    scheduler = new_scheduler(1000, 16, 8, 256, True)
     sequences = [add_call(scheduler, [token] * 1000)[0] for token in range(4)]
     assert [steps_to_first_token(scheduler, sequence) for sequence in sequences] == [4, 4, 4, 4]
 
 
 def test_calls_that_arrive_together_compute_their_shared_prefix_once():
-    scheduler = Scheduler(10_000, 16, 8, 256, True)
+    scheduler = new_scheduler(10_000, 16, 8, 256, True)
     first = add_call(scheduler, [1] * 1600 + [2] * 800)
     computed = step(scheduler)
     sequences = first + [add_call(scheduler, [1] * 1600 + [token] * 16)[0] for token in (3, 4, 5)]
@@ -222,7 +228,7 @@ def test_calls_that_arrive_together_compute_their_shared_prefix_once():
 
 @pytest.mark.parametrize(("pages", "slots", "tokens"), [(1000, 8, 64), (1000, 8, 8), (16, 64, 64)])
 def test_a_call_that_holds_every_slot_or_page_makes_room(pages, slots, tokens):
-    scheduler = Scheduler(pages, 16, slots, tokens, True)
+    scheduler = new_scheduler(pages, 16, slots, tokens, True)
     add_call(scheduler, *[[1]] * 128)
     for _ in range(3):
         step(scheduler)
@@ -231,7 +237,7 @@ def test_a_call_that_holds_every_slot_or_page_makes_room(pages, slots, tokens):
 
 
 def test_two_large_calls_settle_on_half_of_the_slots_each():
-    scheduler = Scheduler(1000, 16, 9, 64, True)
+    scheduler = new_scheduler(1000, 16, 9, 64, True)
     add_call(scheduler, *[[1]] * 128)
     step(scheduler)
     add_call(scheduler, *[[2]] * 128)
@@ -246,7 +252,7 @@ def run_for(scheduler, steps):
 
 
 def test_no_sequence_is_preempted_for_a_prompt_that_still_would_not_fit():
-    scheduler = Scheduler(400, 16, 64, 512, True)
+    scheduler = new_scheduler(400, 16, 64, 512, True)
     add_call(scheduler, [1] * 3000)
     add_call(scheduler, *[[2] * 20] * 32)
     run_for(scheduler, 10)
@@ -256,7 +262,7 @@ def test_no_sequence_is_preempted_for_a_prompt_that_still_would_not_fit():
 
 
 def test_a_call_uses_the_slots_that_a_waiting_long_prompt_cannot():
-    scheduler = Scheduler(10_000, 16, 64, 256, True)
+    scheduler = new_scheduler(10_000, 16, 64, 256, True)
     for token in (1, 2):
         add_call(scheduler, [token] * 30_000)
     step(scheduler)
@@ -264,7 +270,7 @@ def test_a_call_uses_the_slots_that_a_waiting_long_prompt_cannot():
 
 
 def test_a_short_prompt_passes_a_long_one_that_was_preempted():
-    scheduler = Scheduler(380, 16, 64, 512, True)
+    scheduler = new_scheduler(380, 16, 64, 512, True)
     for token in (1, 2):
         add_call(scheduler, [token] * 3000)
     while not scheduler.preemptions:
@@ -273,7 +279,7 @@ def test_a_short_prompt_passes_a_long_one_that_was_preempted():
 
 
 def test_when_pages_run_out_the_largest_call_gives_way():
-    scheduler = Scheduler(500, 16, 128, 512, True)
+    scheduler = new_scheduler(500, 16, 128, 512, True)
     add_call(scheduler, *[[1] * 20] * 128)
     run_for(scheduler, 60)
     (newcomer,) = add_call(scheduler, [2] * 1000)
@@ -283,7 +289,7 @@ def test_when_pages_run_out_the_largest_call_gives_way():
 
 
 def test_a_trickle_of_short_requests_does_not_have_a_sequence_recomputed_each_time():
-    scheduler = Scheduler(10_000, 16, 4, 512, False)
+    scheduler = new_scheduler(10_000, 16, 4, 512, False)
     add_call(scheduler, *([token] * 4000 for token in range(4)))
     run_for(scheduler, 40)
     computed = 0
@@ -297,7 +303,7 @@ def test_a_trickle_of_short_requests_does_not_have_a_sequence_recomputed_each_ti
 
 
 def test_a_prompt_does_not_wait_for_a_shared_prefix_that_is_not_being_computed():
-    scheduler = Scheduler(10_000, 16, 64, 512, True)
+    scheduler = new_scheduler(10_000, 16, 64, 512, True)
     for prompt in ([1] * 30_000, [7] * 1000 + [2] * 28_000, [3] * 20_000):
         add_call(scheduler, prompt)
         step(scheduler)
@@ -305,21 +311,21 @@ def test_a_prompt_does_not_wait_for_a_shared_prefix_that_is_not_being_computed()
 
 
 def test_sequences_are_dealt_over_the_steps_in_flight():
-    scheduler = Scheduler(64, 4, 8, 8, True, stages=3)
+    scheduler = new_scheduler(64, 4, 8, 8, True, stages=3)
     for token in range(6):
         scheduler.add(Sequence([token]))
     assert [len(scheduler.schedule()) for _ in range(4)] == [2, 2, 2, 0]
 
 
 def test_a_backlog_that_cannot_start_does_not_count():
-    scheduler = Scheduler(8, 4, 64, 64, False, stages=3)
+    scheduler = new_scheduler(8, 4, 64, 64, False, stages=3)
     for token in range(64):
         scheduler.add(Sequence([token]))
     assert [len(scheduler.schedule()) for _ in range(4)] == [3, 3, 2, 0]
 
 
 def test_eviction_takes_the_end_of_the_oldest_prefix_first():
-    scheduler = Scheduler(6, 2, 1, 16, True)
+    scheduler = new_scheduler(6, 2, 1, 16, True)
 
     def cached_tokens(tokens):
         scheduler.add(sequence := Sequence(tokens))
@@ -331,10 +337,10 @@ def test_eviction_takes_the_end_of_the_oldest_prefix_first():
 
 
 def test_a_page_that_is_computed_again_outlives_its_older_twin():
-    pool = PagePool(2)
+    pool = BlockPool(2)
     for _ in range(2):
-        (page,) = pool.acquire((), 1)
-        pool.publish(page, b"key")
-        pool.release([page])
-    pool.acquire((), 1)
-    assert pool.find([b"key"]) == [page]
+        page = pool.allocate()
+        pool.cache(page, b"key")
+        pool.free([page])
+    pool.allocate()
+    assert pool.lookup([b"key"]) == [page]

@@ -1,70 +1,80 @@
-"""Who holds each page of the KV cache, and which pages can be found again by their content."""
+"""A pool of reference-counted KV cache blocks, and the hashes under which the prefix cache finds them."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 
-def first_key(salt: bytes) -> bytes:
-    """What comes before the first page. Its hash is another than the pages', so no salt can pose as a prefix."""
+def root_hash(salt: bytes) -> bytes:
+    """Returns the parent hash of a sequence's first block.
+
+    It uses a different hash function from `hash_block`, so that no salt can collide with a prefix of tokens.
+    """
     return hashlib.blake2s(salt).digest()
 
 
-def page_key(previous: bytes, tokens: Sequence[int], marks: bytes) -> bytes:
-    """Stands for a page's tokens and all before them. It is cryptographic, so no prompt can pose as another."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes() + marks).digest()
+def hash_block(parent: bytes, tokens: Sequence[int], extra_keys: bytes) -> bytes:
+    """Returns the hash that identifies a block's tokens and, through `parent`, all the tokens before them.
+
+    The hash is cryptographic, so that nobody can craft a prompt that collides with someone else's.
+    """
+    return hashlib.sha256(parent + array("i", tokens).tobytes() + extra_keys).digest()
 
 
-class PagePool:
-    def __init__(self, pages: int) -> None:
-        self.holders = [0] * pages
-        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(pages))  # next to be reused first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+class BlockPool:
+    """Hands out blocks by number. A free block stays in the prefix cache until it is handed out again."""
 
-    def find(self, keys: Sequence[bytes]) -> list[int]:
-        """The pages of the longest prefix that is cached."""
-        pages = []
-        for key in keys:
-            if key not in self._page_of:
-                break
-            pages.append(self._page_of[key])
-        return pages
+    def __init__(self, num_blocks: int) -> None:
+        self.ref_counts = [0] * num_blocks
+        self.free_blocks: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))  # in eviction order
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
 
-    def shortfall(self, cached: Sequence[int], fresh: int) -> int:
-        """How many more pages would have to be free for `acquire`."""
-        return fresh + sum(page in self.free for page in cached) - len(self.free)
+    def count_cached(self, hashes: Iterable[bytes]) -> int:
+        """Returns how many of the hashes are in the prefix cache, counting up to the first miss."""
+        return len(list(takewhile(self._block_of.__contains__, hashes)))
 
-    def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
-        """Holds the cached pages and as many fresh ones, or nothing if too few are free."""
-        if self.shortfall(cached, fresh) > 0:
-            return None
-        for page in cached:
-            self.free.pop(page, None)
-        pages = [*cached, *(self._evict() for _ in range(fresh))]
-        for page in pages:
-            self.holders[page] += 1
-        return pages
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """Returns the block of each hash. All of them must be in the prefix cache."""
+        return list(map(self._block_of.__getitem__, hashes))
 
-    def publish(self, page: int, key: bytes) -> None:
-        """It takes the place of a twin that no one holds, which would be evicted before the pages that follow it."""
-        if (twin := self._page_of.get(key)) is not None:
-            if self.holders[twin]:
+    def count_free(self, blocks: Iterable[int]) -> int:
+        """Returns how many of the blocks no sequence references."""
+        return list(map(self.ref_counts.__getitem__, blocks)).count(0)
+
+    def touch(self, blocks: Iterable[int]) -> None:
+        """Adds a reference to each of these cached blocks, which protects them from eviction."""
+        for block in blocks:
+            self.free_blocks.pop(block, None)
+            self.ref_counts[block] += 1
+
+    def allocate(self) -> int:
+        """Takes the next free block, evicts it from the prefix cache, and returns it with one reference."""
+        block, _ = self.free_blocks.popitem(last=False)
+        if block in self._hash_of:
+            del self._block_of[self._hash_of.pop(block)]
+        self.ref_counts[block] = 1
+        return block
+
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Enters a full block in the prefix cache.
+
+        If another block has the same hash and is in use, that one stays. If it is free, the new block replaces it,
+        because the old one would be evicted before the blocks that follow the new one, and leave them unreachable.
+        """
+        if (duplicate := self._block_of.get(block_hash)) is not None:
+            if self.ref_counts[duplicate]:
                 return
-            del self._key_of[twin]
-            self.free.move_to_end(twin, last=False)
-        self._page_of[key], self._key_of[page] = page, key
+            del self._hash_of[duplicate]
+            self.free_blocks.move_to_end(duplicate, last=False)
+        self._block_of[block_hash], self._hash_of[block] = block, block_hash
 
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # a prefix outlives its continuation
-            self.holders[page] -= 1
-            if not self.holders[page]:
-                self.free[page] = None
-                self.free.move_to_end(page, last=page in self._key_of)
-
-    def _evict(self) -> int:
-        page, _ = self.free.popitem(last=False)
-        if page in self._key_of:
-            del self._page_of[self._key_of.pop(page)]
-        return page
+    def free(self, blocks: Sequence[int]) -> None:
+        """Drops a reference to each block. Uncached blocks are reused first, then the least recently used ones."""
+        for block in reversed(blocks):  # so that the end of a prefix is evicted before its start
+            self.ref_counts[block] -= 1
+            if not self.ref_counts[block]:
+                self.free_blocks[block] = None
+                self.free_blocks.move_to_end(block, last=block in self._hash_of)

@@ -1,273 +1,326 @@
-"""Decides which tokens each step computes. It touches no device.
+"""The scheduler, which decides which tokens each step computes. It touches no device.
 
-A sequence has no phase, only a count of computed tokens: a prompt's chunk, a decode and the recomputation after a
-preemption are all the next tokens that are not yet computed.
+A sequence has no prefill or decode phase, only a count of computed tokens. A chunk of a prompt, a decode and the
+recomputation after a preemption are all simply the next tokens that are not yet computed.
 
-A step serves every decode first. Half of the remaining tokens go to the oldest prefill, so that nothing can starve it,
-and the rest go to the prefills that are nearest their end. Prompts of one length thus run one after another, which
-gives them the lowest mean time to the first token, and a short prompt need not wait for a long one to end. When pages
-run out, the call with the most running sequences loses its youngest.
+A step serves every decode first. Half of the remaining token budget goes to the oldest prefill, so that nothing can
+starve it, and the rest goes to the prefills that are nearest their end. Prompts of equal length thus run one after
+another, which gives them the lowest mean time to first token, and a short prompt need not wait for a long one to end.
+When blocks run out, the call with the most running sequences has its youngest preempted. (waiting.py defines a call.)
 
 With pipeline stages, several steps are in flight. Each stage runs them in order, so a later step may read or reuse an
-earlier one's pages at once. Only a token that is yet to be sampled must be waited for. A single stage need not wait
-even for that, as the token is on its devices: a chunk may run ahead, one position past the tokens that the host has.
+earlier step's blocks at once, and a sequence waits only for a token that has yet to be sampled. With a single stage it
+need not wait even for that, because the token is already on the devices: a chunk may run ahead, one position past the
+tokens that the host has. This is async scheduling.
 
-A draft is computed past a chunk's end, in the sequence's own pages. It counts as computed, and its pages can be found,
-only once it has been accepted.
+A speculative draft is computed past a chunk's end, in the sequence's own blocks. It counts as computed, and enters the
+prefix cache, only once it has been accepted.
 """
 
 import math
-from array import array
-from collections import Counter
+import sys
+from collections.abc import Iterable
 from itertools import islice
 from operator import attrgetter
-from typing import Generic, NamedTuple
+from typing import Generic
 
-from tpu_serve.scheduling.block_pool import PagePool, first_key, page_key
-from tpu_serve.scheduling.sequence import S
-from tpu_serve.scheduling.waiting import Turn, WaitingQueue
+from tpu_serve.scheduling.block_pool import hash_block, root_hash
+from tpu_serve.scheduling.cache_manager import CacheManager, TableUpdate
+from tpu_serve.scheduling.sequence import Chunk, S
+from tpu_serve.scheduling.waiting import Candidate, WaitingQueue
 
-# A preempted sequence whose call still runs waits a step for this many tokens that it would have to recompute.
-# Otherwise a trickle of short requests could displace it, and have it recomputed, again and again.
-RECOMPUTED_PER_STEP = 16
+# While its call has other sequences running, a preempted sequence waits one step for each this many tokens that it has
+# to recompute. Otherwise a trickle of short requests could have it preempted and recomputed again and again.
+RECOMPUTED_TOKENS_PER_BACKOFF_STEP = 16
 
 _uncomputed = attrgetter("uncomputed")
 
 
-class Chunk(NamedTuple, Generic[S]):
-    sequence: S
-    start: int
-    end: int
-    admitted: bool  # the sequence has just been given its slot
-
-
 class Scheduler(Generic[S]):
-    """The pool must be able to hold the longest sequence alone."""
+    """Schedules steps of at most `max_tokens` tokens, over at most `max_sequences` running sequences.
+
+    There is one manager for each kind of cache. Each must have room for the longest sequence when that runs alone.
+    For each step, call `schedule`, `attach_drafts` if there are drafts, and `take_table_updates`; run the step; and
+    then call `complete`.
+    """
 
     def __init__(
-        self, pages: int, page_size: int, max_sequences: int, max_tokens: int, prefix_caching: bool, stages: int = 1
+        self,
+        managers: Iterable[CacheManager],
+        block_size: int,
+        max_sequences: int,
+        max_tokens: int,
+        prefix_caching: bool,
+        stages: int = 1,
     ) -> None:
-        self.pool = PagePool(pages)
-        self.waiting = WaitingQueue[S](self._pages_needed, lambda sequence: len(self._cached(sequence)))
-        self.running: list[S] = []
+        self.managers = list(managers)
+        self.waiting = WaitingQueue[S](self._total_blocks, self._cached_blocks)
+        self.running: list[S] = []  # in order of admission
         self.preemptions = 0
         self._free_slots = list(range(max_sequences))
-        self._page_size, self._max_tokens, self._prefix_caching = page_size, max_tokens, prefix_caching
+        self._block_size, self._max_tokens, self._prefix_caching = block_size, max_tokens, prefix_caching
         self._stages, self._steps = stages, 0
-        self._too_large: set[S] = set()  # no preemption can make room for these, until some sequence stops
+        self._too_large: set[S] = set()  # no preemption can make room for these until some sequence stops running
 
     @property
     def cache_usage(self) -> float:
-        return 1 - len(self.pool.free) / len(self.pool.holders)
+        """The fraction of blocks in use, in the fullest cache."""
+        return max(1 - manager.num_free_blocks / manager.num_blocks for manager in self.managers)
 
     def add(self, sequence: S) -> None:
-        """Takes a sequence that is new, or that a discarded scheduler held."""
-        sequence.computed, sequence.pages, sequence.slot, sequence.in_flight = 0, array("i"), None, 0
-        sequence.preempted_at = None
+        """Queues a sequence. It may come from a discarded scheduler, in which case it is computed from the start."""
+        sequence.computed, sequence.slot, sequence.in_flight, sequence.preempted_at = 0, None, 0, None
         self.waiting.add(sequence)
 
     def remove(self, sequence: S) -> None:
+        """Forgets a sequence that has finished or been aborted, and frees its slot and its blocks."""
         self.waiting.remove(sequence)
         self._too_large.discard(sequence)
         if sequence.slot is not None:
-            self._stop(sequence, sequence.slot)
+            self._free(sequence)
 
     def schedule(self, run_ahead: bool = False) -> list[Chunk[S]]:
-        """The next step. Its tokens count as computed from here on, so the caller must run it, and complete it."""
+        """Returns the chunks of the next step, decodes first.
+
+        Their tokens count as computed from here on, so the caller must run the step and then call `complete`. With
+        `run_ahead`, a sequence whose last token is still being sampled is decoded too.
+        """
         self._steps += 1
-        preemptions, share = self.preemptions, self._share()
-        decodes, prefills = self._grow_running(run_ahead)
-        self._make_room(prefills)
+        preemptions, max_chunks = self.preemptions, self._max_sequences_per_step()
+        decodes, prefills = self._allocate_decodes(run_ahead)
+        self._preempt_for_waiting(prefills)
         if self.preemptions > preemptions:
             decodes = [chunk for chunk in decodes if chunk.sequence.slot is not None]
             prefills = [sequence for sequence in prefills if sequence.slot is not None]
-        del decodes[min(share, self._max_tokens) :]
-        for sequence, start, end, _ in decodes:
+        del decodes[min(max_chunks, self._max_tokens) :]
+        for sequence, start, end, _, _, _ in decodes:
             sequence.computed = end
             sequence.in_flight += 1
-            if not end % self._page_size and end <= len(sequence.tokens):  # else it runs ahead
-                self._publish(sequence, start, end)
-        return decodes + self._prefills(prefills, self._max_tokens - len(decodes), share - len(decodes))
+            if not end % self._block_size and end <= len(sequence.tokens):  # if it runs ahead, `complete` does this
+                self._cache_blocks(sequence, start, end)
+        return decodes + self._schedule_prefills(prefills, self._max_tokens - len(decodes), max_chunks - len(decodes))
 
-    def fit_drafts(self, chunks: list[Chunk[S]], drafts: list[list[int]]) -> list[list[int]]:
-        """Cuts each chunk's draft to the tokens and pages that the step leaves, so that none displaces sure work."""
-        budget, fitted = self._max_tokens - sum(end - start for _, start, end, _ in chunks), []
-        for (sequence, _, end, _), draft in zip(chunks, drafts, strict=True):
-            count = 0
-            if draft and end == len(sequence.tokens):
-                room = (len(sequence.pages) + len(self.pool.free)) * self._page_size
-                count = min(len(draft), budget, room - end, sequence.most_tokens - 1 - end)
-                self._grow(sequence, end + count)
-            fitted.append(draft[:count])
-            budget -= count
-        return fitted
+    def attach_drafts(self, chunks: list[Chunk[S]], drafts: list[list[int]]) -> list[Chunk[S]]:
+        """Returns the chunks with their drafts, each cut to the token budget and the blocks that the step leaves over.
+
+        A draft thus never displaces work that is certain to be useful.
+        """
+        budget, attached = self._max_tokens - sum(chunk.end - chunk.start for chunk in chunks), []
+        for chunk, draft in zip(chunks, drafts, strict=True):
+            if draft and chunk.end == len(chunk.sequence.tokens):
+                sequence, start, end, samples, admitted, _ = chunk
+                count = min(len(draft), budget, self._capacity(sequence) - end, sequence.max_length - 1 - end)
+                if count > 0:
+                    self._allocate(sequence, start, end + count)
+                    chunk = Chunk(sequence, start, end, samples, admitted, draft[:count])
+                    budget -= count
+            attached.append(chunk)
+        return attached
 
     def accept_draft(self, sequence: S) -> None:
-        """The tokens that the sequence has gained, but for the last, were those of its draft."""
+        """Counts a draft's accepted tokens as computed. Call it after appending them and the token sampled next."""
         if sequence.slot is not None:  # else it was preempted in flight
             start, sequence.computed = sequence.computed, len(sequence.tokens) - 1
-            self._publish(sequence, start, sequence.computed)
+            self._cache_blocks(sequence, start, sequence.computed)
 
     def complete(self, chunks: list[Chunk[S]]) -> None:
-        for sequence, start, end, _ in chunks:
+        """Records that a step has run. Steps complete in the order in which they were scheduled."""
+        for sequence, start, end, _, _, _ in chunks:
             sequence.in_flight -= 1
-            # The token of a chunk that ran ahead is known only now.
-            if not end % self._page_size and end == start + 1 and sequence.pages:
-                self._publish(sequence, start, end)
+            # A block that was filled by running ahead could not be hashed before, as its last token was unknown.
+            if not end % self._block_size and end == start + 1 and sequence.slot is not None:
+                self._cache_blocks(sequence, start, end)
 
-    def _grow_running(self, run_ahead: bool) -> tuple[list[Chunk[S]], list[S]]:
-        """Gives pages to the sequences that need one token. Returns their chunks, and those that need more."""
+    def take_table_updates(self) -> list[list[TableUpdate]]:
+        """Returns each manager's block table changes since the last call. The devices apply them before the step."""
+        return [manager.take_table_updates() for manager in self.managers]
+
+    def _max_sequences_per_step(self) -> int:
+        """Returns how many sequences a step may hold. Taking all of them would leave the other pipeline stages idle."""
+        if self._stages == 1:
+            return len(self.running) + len(self._free_slots)
+        admissible = min(len(self.waiting), len(self._free_slots))
+        for manager in self.managers if admissible else ():
+            free_blocks = manager.num_free_blocks
+            for count, sequence in enumerate(islice(self.waiting, admissible), 1):
+                free_blocks -= manager.blocks_to_admit(sequence, 0)
+                if free_blocks < 0:  # this one still counts, because a prefix cache hit may let it fit
+                    admissible = count
+                    break
+        return -(-(len(self.running) + admissible) // self._stages)
+
+    def _allocate_decodes(self, run_ahead: bool) -> tuple[list[Chunk[S]], list[S]]:
+        """Allocates blocks for the running sequences that have one token to compute, preempting if none are free.
+
+        Returns their chunks, and the sequences that have more to compute. Either may include preempted sequences.
+        """
         decodes, prefills = [], []
         for sequence in self.running.copy():
             start, end = sequence.computed, len(sequence.tokens)
-            end += run_ahead and start == end and end + 1 < sequence.most_tokens
+            end += run_ahead and start == end and end + 1 < sequence.max_length
             if start + 1 < end:
                 prefills.append(sequence)
             elif start < end and not sequence.is_paused:
-                decodes.append(Chunk(sequence, start, end, False))
-                while end > len(sequence.pages) * self._page_size and sequence.slot is not None:
-                    if not self._grow(sequence, end):
-                        self._preempt(next(self.waiting.surplus(), self.running[-1]))
+                decodes.append(Chunk(sequence, start, end, True, False))
+                if not start % self._block_size:
+                    while sequence.slot is not None and self._capacity(sequence) < end:
+                        self._preempt(next(self.waiting.over_fair_share(), self.running[-1]))
+                    if sequence.slot is not None:
+                        self._allocate(sequence, start, end)
         return decodes, prefills
 
-    def _make_room(self, prefills: list[S]) -> None:
-        """Preempts sequences beyond their calls' shares, if that gives the next in line a slot and its pages."""
-        for turn in self.waiting.turns():
-            if turn.sequence in self._too_large or not any(self.waiting.surplus(turn.sequence)):
+    def _preempt_for_waiting(self, prefills: list[S]) -> None:
+        """Preempts sequences that exceed their calls' fair shares, if that gives the next in line a slot and blocks."""
+        for candidate in self.waiting.candidates():
+            sequence = candidate.sequence
+            if sequence in self._too_large or not any(self.waiting.over_fair_share(sequence)):
                 continue
-            cached = self._cached(turn.sequence)
-            if not self._is_due(turn, len(cached), prefills):
+            cached_blocks = self._cached_blocks(sequence)
+            if not self._should_admit(candidate, cached_blocks, prefills):
                 continue
-            if (displaced := self._displaced_by(turn.sequence, cached)) is not None:
-                for sequence in displaced:
-                    self._preempt(sequence)
+            if (victims := self._victims(sequence, cached_blocks)) is not None:
+                for victim in victims:
+                    self._preempt(victim)
                 return
-            self._too_large.add(turn.sequence)
+            self._too_large.add(sequence)
 
-    def _displaced_by(self, sequence: S, cached: list[int]) -> list[S] | None:
-        """The fewest sequences to preempt for this one to fit, or None if all that may be are too few."""
-        missing = self.pool.shortfall(cached, self._pages_needed(sequence) - len(cached))
-        surplus, displaced, released, reused = self.waiting.surplus(sequence), list[S](), Counter[int](), set(cached)
-        while missing > 0 or not (self._free_slots or displaced):
-            if (other := next(surplus, None)) is None:
+    def _victims(self, sequence: S, cached_blocks: int) -> list[S] | None:
+        """Returns the fewest sequences to preempt for this one to fit, or None if too few exceed their fair shares."""
+        count = 0 if self._free_slots else 1
+        for manager in self.managers:
+            needed = manager.preemptions_to_admit(sequence, cached_blocks, self.waiting.over_fair_share(sequence))
+            if needed is None:
                 return None
-            displaced.append(other)
-            released.update(other.pages)
-            missing -= sum(released[page] == self.pool.holders[page] and page not in reused for page in other.pages)
-        return displaced
+            count = max(count, needed)
+        return list(islice(self.waiting.over_fair_share(sequence), count))
 
-    def _prefills(self, unfinished: list[S], budget: int, most: int) -> list[Chunk[S]]:
-        """Shares `budget` tokens among at most `most` sequences, and starts waiting ones when their turn comes."""
+    def _schedule_prefills(self, prefills: list[S], budget: int, max_chunks: int) -> list[Chunk[S]]:
+        """Divides `budget` tokens among at most `max_chunks` prefills, and admits waiting sequences on the way."""
         chunks: dict[S, Chunk[S]] = {}
 
-        def compute(sequence: S, count: int, admitted: bool = False) -> int:
-            start, end = sequence.computed, sequence.computed + min(count, sequence.uncomputed)
-            if sequence not in chunks:
+        def extend_chunk(sequence: S, max_count: int, admitted: bool = False) -> int:
+            """Adds up to `max_count` tokens to the sequence's chunk, and returns how many it added."""
+            start = computed = sequence.computed
+            end = sequence.computed = computed + min(max_count, sequence.uncomputed)
+            if sequence in chunks:
+                start, admitted = chunks[sequence].start, chunks[sequence].admitted
+            else:
                 sequence.in_flight += 1
-            chunks[sequence] = chunks.get(sequence, Chunk(sequence, start, end, admitted))._replace(end=end)
-            sequence.computed = end
-            self._publish(sequence, start, end)  # writes come before reads, so even this step's sequences may share
-            if not sequence.uncomputed:
-                unfinished.remove(sequence)
-            return end - start
+            samples = end == len(sequence.tokens)
+            chunks[sequence] = Chunk(sequence, start, end, samples, admitted)
+            self._allocate(sequence, start, end)
+            self._cache_blocks(sequence, computed, end)  # a step writes KV before it reads, so it can share these too
+            if samples:
+                prefills.remove(sequence)
+            return end - computed
 
-        if unfinished and budget and most:
-            budget -= compute(unfinished[0], -(-budget // 2))
+        if prefills and budget and max_chunks:
+            budget -= extend_chunk(prefills[0], -(-budget // 2))
         while budget:
-            has_room = len(chunks) < most
-            if has_room and (admitted := self._admit(unfinished)):
-                unfinished.append(admitted)
-                budget -= compute(admitted, 1, admitted=True)
-            elif served := [sequence for sequence in unfinished if has_room or sequence in chunks]:
-                budget -= compute(min(served, key=_uncomputed), budget)
+            has_room = len(chunks) < max_chunks
+            if has_room and (admitted := self._admit_next(prefills)):
+                prefills.append(admitted)
+                budget -= extend_chunk(admitted, 1, admitted=True)
+            elif eligible := [sequence for sequence in prefills if has_room or sequence in chunks]:
+                budget -= extend_chunk(min(eligible, key=_uncomputed), budget)
             else:
                 break
         return list(chunks.values())
 
-    def _publish(self, sequence: S, start: int, end: int) -> None:
-        if (first := start // self._page_size) < end // self._page_size:
-            for index, key in enumerate(self._keys(sequence, start, end), first):
-                self.pool.publish(sequence.pages[index], key)
-
-    def _share(self) -> int:
-        """The most sequences in a step. One that took them all would leave the other stages nothing to do."""
-        if self._stages == 1:
-            return len(self.running) + len(self._free_slots)
-        starting, free = 0, len(self.pool.free)
-        for sequence in islice(self.waiting, len(self._free_slots)):
-            starting, free = starting + 1, free - self._pages_needed(sequence)
-            if free < 0:  # this one still counts, as the prefix cache may make room for it
-                break
-        return -(-(len(self.running) + starting) // self._stages)
-
-    def _admit(self, prefills: list[S]) -> S | None:
-        """Starts the next in line that fits whole, so that no prompt is begun only to be dropped."""
-        for turn in self.waiting.turns() if self._free_slots else ():
-            sequence, cached = turn.sequence, self._cached(turn.sequence)
-            fresh = self._pages_needed(sequence) - len(cached)
-            if self._is_due(turn, len(cached), prefills) and (pages := self.pool.acquire(cached, fresh)):
-                sequence.pages, sequence.slot = array("i", pages), self._free_slots.pop()
-                sequence.computed = len(cached) * self._page_size
+    def _admit_next(self, prefills: list[S]) -> S | None:
+        """Admits the next in line whose entire prompt fits, so that no prefill is begun only to be preempted."""
+        for candidate in self.waiting.candidates() if self._free_slots else ():
+            sequence = candidate.sequence
+            cached_blocks = self._cached_blocks(sequence)
+            if self._should_admit(candidate, cached_blocks, prefills) and self._fits(sequence, cached_blocks):
+                sequence.slot, sequence.computed = self._free_slots.pop(), cached_blocks * self._block_size
                 if sequence.cached_tokens is None:
                     sequence.cached_tokens = sequence.computed
-                self.waiting.start(sequence)
+                for manager in self.managers:
+                    manager.admit(sequence, cached_blocks)
+                self.waiting.mark_admitted(sequence)
                 self.running.append(sequence)
                 return sequence
         return None
 
-    def _is_due(self, turn: Turn[S], cached_pages: int, prefills: list[S]) -> bool:
-        """Whether a sequence should start now, if there is room for it."""
-        sequence, cached = turn.sequence, cached_pages * self._page_size
+    def _should_admit(self, candidate: Candidate[S], cached_blocks: int, prefills: list[S]) -> bool:
+        """Returns whether a waiting sequence should be admitted in this step, provided that there is room for it."""
+        sequence, cached = candidate.sequence, cached_blocks * self._block_size
         uncached = len(sequence.tokens) - cached
         if sequence.in_flight or any(other.call is sequence.call for other in prefills):
-            return False  # it must not draw a token twice, nor pass a sequence of its own call
+            return False  # it must not sample a token twice, nor overtake a sequence of the same call
         waited = math.inf if sequence.preempted_at is None else self._steps - sequence.preempted_at
-        if waited < uncached // RECOMPUTED_PER_STEP and self.waiting.has_running(sequence):
+        if waited < uncached // RECOMPUTED_TOKENS_PER_BACKOFF_STEP and self.waiting.has_running_sibling(sequence):
             return False
         if not prefills:
             return True
-        shortest = min(prefills, key=_uncomputed)
-        if any(self._is_computing(other, sequence, cached) for other in (prefills[0], shortest)):  # these get tokens
-            return False
-        return turn.is_overdue or uncached < shortest.uncomputed
+        oldest, shortest = prefills[0], min(prefills, key=_uncomputed)  # the two that get this step's tokens
+        if self._will_compute(oldest, sequence, cached) or self._will_compute(shortest, sequence, cached):
+            return False  # by waiting, it gets that block from the prefix cache
+        return candidate.is_overdue or uncached < shortest.uncomputed
 
-    def _is_computing(self, prefill: S, sequence: S, start: int) -> bool:
-        """Whether a prefill has yet to compute the page of the sequence that begins at `start`."""
-        end = start + self._page_size
+    def _will_compute(self, prefill: S, sequence: S, start: int) -> bool:
+        """Returns whether `prefill` has yet to compute a block identical to the block of `sequence` at `start`."""
+        end = start + self._block_size
         if not (self._prefix_caching and prefill.computed < end <= min(sequence.skippable, len(prefill.tokens))):
             return False
-        return self._keys(sequence, start, end) == self._keys(prefill, start, end)
-
-    def _cached(self, sequence: S) -> list[int]:
-        return self.pool.find(self._keys(sequence, 0, sequence.skippable))
-
-    def _grow(self, sequence: S, length: int) -> bool:
-        pages = self.pool.acquire((), -(-length // self._page_size) - len(sequence.pages))
-        sequence.pages.extend(pages or ())
-        return pages is not None
+        return self._block_hashes(sequence, start, end) == self._block_hashes(prefill, start, end)
 
     def _preempt(self, sequence: S) -> None:
-        self._stop(sequence, sequence.slot or 0)
-        self.waiting.put_back(sequence)
+        self._free(sequence)
+        self.waiting.mark_preempted(sequence)
         self.preemptions, sequence.preempted_at = self.preemptions + 1, self._steps
 
-    def _stop(self, sequence: S, slot: int) -> None:
+    def _free(self, sequence: S) -> None:
+        """Takes a running sequence's slot and blocks away."""
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        self._free_slots.append(slot)
+        for manager in self.managers:
+            manager.free(sequence)
+        self._free_slots.append(sequence.slot or 0)
         self._too_large.clear()
-        sequence.computed, sequence.pages, sequence.slot = 0, array("i"), None
+        sequence.computed, sequence.slot = 0, None
 
-    def _pages_needed(self, sequence: S) -> int:
-        return -(-len(sequence.tokens) // self._page_size)
+    def _fits(self, sequence: S, cached_blocks: int) -> bool:
+        """Returns whether every manager has the free blocks to admit the sequence."""
+        return all(
+            manager.blocks_to_admit(sequence, cached_blocks) <= manager.num_free_blocks for manager in self.managers
+        )
 
-    def _keys(self, sequence: S, start: int, end: int) -> list[bytes]:
-        """The keys of the pages that the tokens from `start` to `end` complete."""
-        if not self._prefix_caching:
-            return []
-        keys, size = sequence.page_keys, self._page_size
-        for index in range(len(keys), end // size):
-            previous = keys[-1] if keys else first_key(sequence.salt)
-            marks = b"".join(mark for position, mark in sequence.marks.items() if position // size == index)
-            keys.append(page_key(previous, sequence.tokens[index * size : (index + 1) * size], marks))
-        return keys[start // size : end // size]
+    def _capacity(self, sequence: S) -> int:
+        """Returns the length up to which every manager can allocate for a running sequence."""
+        capacity = sys.maxsize
+        for manager in self.managers:
+            capacity = min(capacity, manager.capacity(sequence))
+        return capacity
+
+    def _allocate(self, sequence: S, start: int, end: int) -> None:
+        for manager in self.managers:
+            manager.allocate(sequence, start, end)
+
+    def _cache_blocks(self, sequence: S, start: int, end: int) -> None:
+        """Offers the blocks that the positions from `start` up to `end` fill to every manager's prefix cache."""
+        if self._prefix_caching and (first := start // self._block_size) < end // self._block_size:
+            hashes = self._block_hashes(sequence, start, end)
+            for manager in self.managers:
+                manager.cache_blocks(sequence, first, hashes)
+
+    def _cached_blocks(self, sequence: S) -> int:
+        """Returns the length, in blocks, of the longest prefix of the sequence that every manager can reuse."""
+        if not (self._prefix_caching and (hashes := self._block_hashes(sequence, 0, sequence.skippable))):
+            return 0
+        lengths: Iterable[int] = self.managers[0].reusable_prefixes(hashes)
+        for manager in self.managers[1:]:
+            lengths = filter(manager.reusable_prefixes(hashes).__contains__, lengths)
+        return max(lengths, default=0)
+
+    def _total_blocks(self, sequence: S) -> int:
+        return -(-len(sequence.tokens) // self._block_size)
+
+    def _block_hashes(self, sequence: S, start: int, end: int) -> list[bytes]:
+        """Returns the hashes of the blocks that the positions from `start` up to `end` fill."""
+        hashes, size = sequence.block_hashes, self._block_size
+        for index in range(len(hashes), end // size):
+            parent = hashes[-1] if hashes else root_hash(sequence.salt)
+            extra_keys = b"".join(key for at, key in sequence.extra_hash_keys.items() if at // size == index)
+            hashes.append(hash_block(parent, sequence.tokens[index * size : (index + 1) * size], extra_keys))
+        return hashes[start // size : end // size]

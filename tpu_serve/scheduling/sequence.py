@@ -1,36 +1,68 @@
-"""What the scheduler knows of a sequence."""
+"""The two types that the scheduler shares with the engine and the runner: a sequence, and its part of one step."""
 
 import sys
-from array import array
-from collections.abc import Mapping
+from collections import abc
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Int32
 
 
 @dataclass(eq=False)
 class Sequence:
+    """One prompt and the tokens generated after it. A request with `n` completions has `n` sequences."""
+
     tokens: list[int]
-    salt: bytes = b""  # only sequences with the same salt share pages
-    marks: Mapping[int, bytes] = field(default_factory=dict)  # by position, what the tokens from there do not show
-    most_tokens: int = sys.maxsize  # it ends there at the latest
-    call: object = field(default_factory=object)  # sequences with the same one share one turn
-    computed: int = 0
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # which a step copies without converting
-    page_keys: list[bytes] = field(default_factory=list)
-    slot: int | None = None  # its row in the devices' per-sequence state, while it runs
-    in_flight: int = 0  # its chunks that are scheduled, but not yet completed
-    is_paused: bool = False  # it keeps its slot, but is not decoded
-    preempted_at: int | None = None  # the step
-    cached_tokens: int | None = None  # how many the prefix cache supplied when it first ran
+    salt: bytes = b""  # only sequences with the same salt share cached blocks
+    # Content that the token ids do not identify, such as an image's hash, keyed by the position where it starts.
+    extra_hash_keys: abc.Mapping[int, bytes] = field(default_factory=dict)
+    max_length: int = sys.maxsize  # the most tokens that it can reach, prompt included
+    call: object = field(default_factory=object)  # sequences with the same `call` get one fair share between them
+    is_paused: bool = False  # a paused sequence keeps its slot and its blocks, but is not decoded
+
+    # The scheduler writes these.
+    computed: int = 0  # how many tokens are in the cache, or will be once the scheduled steps have run
+    slot: int | None = None  # its row in the devices' per-sequence state, while it is running
+    in_flight: int = 0  # how many of its chunks are scheduled but not yet completed
+    preempted_at: int | None = None  # the step in which it was last preempted
+    cached_tokens: int | None = None  # how many tokens the prefix cache supplied when it was first admitted
+    block_hashes: list[bytes] = field(default_factory=list)  # of its leading full blocks, computed on demand
+
+    # The runner reads these. The scheduler never does.
+    prompt_length: int = 0
+    sampling_row: bytes = b""  # its row of SamplingMetadata, packed
+    position_shifts: Int32[np.ndarray, "prompt_length+1 3"] | None = None  # M-RoPE offsets, only with images
+    top_prompt_logprobs: int = 0  # how many of the likeliest tokens to report at each prompt position
 
     @property
     def skippable(self) -> int:
-        """How many tokens may come from the prefix cache. The last must run, for its logits."""
+        """How many leading tokens may come from the prefix cache. The last token always runs, to get its logits."""
         return len(self.tokens) - 1
 
     @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for prompt log-probabilities."""
+        return range(0)
+
+    @property
     def uncomputed(self) -> int:
+        """How many of its tokens have not been scheduled yet."""
         return len(self.tokens) - self.computed
 
 
 S = TypeVar("S", bound=Sequence)
+
+
+class Chunk(NamedTuple, Generic[S]):
+    """One sequence's part of a step: the positions from `start` up to `end`, followed by an optional draft.
+
+    With async scheduling, `end` may be one past the sequence's tokens. That token is still on the devices.
+    """
+
+    sequence: S
+    start: int
+    end: int
+    samples: bool  # whether a token is sampled after it, which is not so in the middle of a prefill
+    admitted: bool  # whether the sequence was given its slot in this step
+    draft: abc.Sequence[int] = ()  # speculative tokens to verify, at the positions from `end` on

@@ -1,11 +1,11 @@
-"""Decides which waiting sequence starts next, so that calls share the slots fairly.
+"""The waiting queue, which decides which sequence is admitted next so that calls share the slots fairly.
 
-A call is everything that a caller asked for at once: all of its prompts, times `n`. Its own sequences start in order.
-Among calls, the one with the fewest running sequences is first in line, and ties go to the oldest.
+A call is everything that a caller asked for at once: all of its prompts, times `n`. The sequences of one call are
+admitted in order. Among calls, the one with the fewest running sequences is first in line, and ties go to the oldest.
 
 A call with nothing running may overtake the first in line if it has less to prefill. So that short prompts cannot
-starve a long one, those that overtake it may together be only as long as it is. A call that is already running may use
-whatever those with nothing running cannot, because they can take it back.
+starve a long one, the prompts that overtake it may together be only as long as it is. A call that already has running
+sequences may use any room that the calls with none cannot use, because they can take it back by preemption.
 """
 
 import itertools
@@ -19,19 +19,24 @@ from typing import Generic, NamedTuple
 
 from tpu_serve.scheduling.sequence import S
 
-CANDIDATES = 4  # the calls of each kind that are offered a turn, which bounds a step's work however many wait
+# How many calls are considered for admission, among those with running sequences and again among those without.
+# This bounds the work of a step, however many calls wait.
+MAX_CANDIDATES = 4
 
 
 @dataclass(eq=False)
 class _Call(Generic[S]):
+    """The unfinished sequences of one call."""
+
     arrival: int
     waiting: deque[S] = field(default_factory=deque)
     running: list[S] = field(default_factory=list)
-    cost: int = 0  # the pages that its next sequence had to prefill, when the call last had nothing running
-    overtaken: int = 0  # the sum of the costs of those that have overtaken that sequence
+    cost: int = 0  # the blocks that its next sequence had to prefill, measured when the call last had nothing running
+    overtaken: int = 0  # the total cost of the calls that have overtaken that sequence
 
     @property
-    def turn(self) -> tuple[int, int]:
+    def priority(self) -> tuple[int, int]:
+        """The call's place in line. Lower goes first."""
         return len(self.running), self.arrival
 
     @property
@@ -39,103 +44,111 @@ class _Call(Generic[S]):
         return bool(self.running) and self.running[-1].uncomputed > 1
 
 
-class Turn(NamedTuple, Generic[S]):
+class Candidate(NamedTuple, Generic[S]):
+    """A waiting sequence that may be admitted next."""
+
     sequence: S
-    is_overdue: bool  # a shorter one waits, and may no longer overtake it
+    is_overdue: bool  # whether it has been overtaken so much that a shorter prompt is being held back for it
 
 
-_BY_TURN, _BY_COST = attrgetter("turn"), attrgetter("cost", "arrival")
+_BY_PRIORITY, _BY_COST = attrgetter("priority"), attrgetter("cost", "arrival")
 
 
 class WaitingQueue(Generic[S]):
-    def __init__(self, pages_needed: Callable[[S], int], pages_cached: Callable[[S], int]) -> None:
-        self._pages_needed, self._pages_cached = pages_needed, pages_cached
+    """Orders the waiting sequences. It also tracks each call's running ones, on which the order depends.
+
+    `total_blocks` gives a sequence's length in blocks, and `cached_blocks` how many of those the prefix cache has.
+    """
+
+    def __init__(self, total_blocks: Callable[[S], int], cached_blocks: Callable[[S], int]) -> None:
+        self._total_blocks, self._cached_blocks = total_blocks, cached_blocks
         self._arrivals, self._length = itertools.count(), 0
         self._calls: dict[object, _Call[S]] = {}
-        self._by_turn: list[_Call[S]] = []  # the calls that have a waiting sequence
+        self._by_priority: list[_Call[S]] = []  # the calls that have a waiting sequence
         self._by_cost: list[_Call[S]] = []  # those of them that have nothing running
-        self._with_several: dict[_Call[S], None] = {}  # the calls that have more than one running sequence
+        self._with_several_running: dict[_Call[S], None] = {}
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[S]:
-        return itertools.chain.from_iterable(call.waiting for call in self._by_turn)
+        return itertools.chain.from_iterable(call.waiting for call in self._by_priority)
 
     def add(self, sequence: S) -> None:
         if sequence.call not in self._calls:
             self._calls[sequence.call] = _Call(next(self._arrivals))
-        with self._changing(sequence) as call:
+        with self._updating_call(sequence) as call:
             call.waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
         """Forgets a sequence, whether it is waiting or running."""
-        with self._changing(sequence) as call:
+        with self._updating_call(sequence) as call:
             (call.waiting if sequence.slot is None else call.running).remove(sequence)
         if not (call.waiting or call.running):
             del self._calls[sequence.call]
 
-    def turns(self) -> Iterator[Turn[S]]:
-        """The sequences that may start, in the order in which to try them."""
+    def candidates(self) -> Iterator[Candidate[S]]:
+        """Yields the sequences that may be admitted, in the order in which to try them."""
         if self._by_cost:
-            first, shortest = self._by_turn[0], self._by_cost[:CANDIDATES]
-            allowance = self._pages_needed(first.waiting[0]) - first.overtaken
-            ahead = list(itertools.takewhile(lambda call: call is not first, shortest))
-            yield from (Turn(call.waiting[0], False) for call in ahead if call.cost <= allowance)
-            yield Turn(first.waiting[0], is_overdue=bool(ahead) and ahead[0].cost > allowance)
-            yield from (Turn(call.waiting[0], False) for call in shortest[len(ahead) + 1 :] if call.cost <= allowance)
-        running = (self._by_turn[index] for index in range(len(self._by_cost), len(self._by_turn)))
-        ready = (Turn(call.waiting[0], False) for call in running if not call.is_prefilling)
-        yield from itertools.islice(ready, CANDIDATES)
+            first, shortest = self._by_priority[0], self._by_cost[:MAX_CANDIDATES]
+            allowance = self._total_blocks(first.waiting[0]) - first.overtaken
+            shorter = list(itertools.takewhile(lambda call: call is not first, shortest))
+            yield from (Candidate(call.waiting[0], False) for call in shorter if call.cost <= allowance)
+            yield Candidate(first.waiting[0], is_overdue=bool(shorter) and shorter[0].cost > allowance)
+            longer = shortest[len(shorter) + 1 :]
+            yield from (Candidate(call.waiting[0], False) for call in longer if call.cost <= allowance)
+        running = (self._by_priority[index] for index in range(len(self._by_cost), len(self._by_priority)))
+        ready = (Candidate(call.waiting[0], False) for call in running if not call.is_prefilling)
+        yield from itertools.islice(ready, MAX_CANDIDATES)
 
-    def has_running(self, sequence: S) -> bool:
-        """Whether some sequence of this one's call is running."""
+    def has_running_sibling(self, sequence: S) -> bool:
+        """Returns whether another sequence of this waiting sequence's call is running."""
         return bool(self._calls[sequence.call].running)
 
-    def start(self, sequence: S) -> None:
-        """Records that the sequence whose turn it was is now running."""
-        first = self._by_turn[0]
-        with self._changing(sequence) as call:
+    def mark_admitted(self, sequence: S) -> None:
+        """Records that a sequence from `candidates` is running."""
+        first = self._by_priority[0]
+        with self._updating_call(sequence) as call:
             first.overtaken += 0 if call.running else call.cost
             call.running.append(call.waiting.popleft())
             call.overtaken = 0
 
-    def put_back(self, sequence: S) -> None:
-        """Records that the youngest running sequence of a call has been preempted."""
-        with self._changing(sequence) as call:
+    def mark_preempted(self, sequence: S) -> None:
+        """Puts the youngest running sequence of a call back at the front of that call's waiting sequences."""
+        with self._updating_call(sequence) as call:
             call.running.remove(sequence)
             call.waiting.appendleft(sequence)
 
-    def surplus(self, beside: S | None = None) -> Iterator[S]:
-        """The running sequences beyond their calls' shares, in the order in which to preempt them.
+    def over_fair_share(self, newcomer: S | None = None) -> Iterator[S]:
+        """Yields the running sequences that exceed their calls' fair shares, in the order in which to preempt them.
 
-        Each call may keep one more than the call of `beside` has, or else one.
+        A fair share is one more sequence than the call of `newcomer` has running, or one if there is no newcomer.
         """
-        share = 1 + (len(self._calls[beside.call].running) if beside else 0)
-        kept = {call: len(call.running) for call in self._with_several}
-        while kept and kept[largest := max(kept, key=lambda call: (kept[call], call.arrival))] > share:
+        fair_share = 1 + (len(self._calls[newcomer.call].running) if newcomer else 0)
+        kept = {call: len(call.running) for call in self._with_several_running}
+        while kept and kept[largest := max(kept, key=lambda call: (kept[call], call.arrival))] > fair_share:
             kept[largest] -= 1
             yield largest.running[kept[largest]]
 
     @contextmanager
-    def _changing(self, sequence: S) -> Iterator[_Call[S]]:
+    def _updating_call(self, sequence: S) -> Iterator[_Call[S]]:
         """Takes the sequence's call out of the sorted lists, and puts it back where it belongs after the change."""
         call = self._calls[sequence.call]
         waiting = len(call.waiting)
         was_idle = waiting and not call.running
         if waiting:
-            del self._by_turn[bisect_left(self._by_turn, call.turn, key=_BY_TURN)]
+            del self._by_priority[bisect_left(self._by_priority, call.priority, key=_BY_PRIORITY)]
         if was_idle:
             del self._by_cost[bisect_left(self._by_cost, _BY_COST(call), key=_BY_COST)]
         yield call
-        self._length += len(call.waiting) - waiting  # in one step, because other threads read it
+        self._length += len(call.waiting) - waiting  # in one assignment, because other threads read it
         if call.waiting:
-            insort(self._by_turn, call, key=_BY_TURN)
+            insort(self._by_priority, call, key=_BY_PRIORITY)
         if call.waiting and not call.running:
             if not was_idle:
-                call.cost = self._pages_needed(call.waiting[0]) - self._pages_cached(call.waiting[0])
+                call.cost = self._total_blocks(call.waiting[0]) - self._cached_blocks(call.waiting[0])
             insort(self._by_cost, call, key=_BY_COST)
         if len(call.running) > 1:
-            self._with_several[call] = None
+            self._with_several_running[call] = None
         else:
-            self._with_several.pop(call, None)
+            self._with_several_running.pop(call, None)
