@@ -339,8 +339,8 @@ def test_eviction_takes_the_end_of_the_oldest_prefix_first():
 def test_a_page_that_is_computed_again_outlives_its_older_twin():
     pool = BlockPool(2)
     for _ in range(2):
-        page = pool.allocate()
+        (page,) = pool.allocate(1)
         pool.cache(page, b"key")
         pool.free([page])
-    pool.allocate()
+    pool.allocate(1)
     assert pool.lookup([b"key"]) == [page]

@@ -38,11 +38,12 @@ class BlockPool:
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """Returns the block of each hash. All of them must be in the prefix cache."""
-        return list(map(self._block_of.__getitem__, hashes))
+        return [self._block_of[block_hash] for block_hash in hashes]
 
-    def count_free(self, blocks: Iterable[int]) -> int:
-        """Returns how many of the blocks no sequence references."""
-        return list(map(self.ref_counts.__getitem__, blocks)).count(0)
+    def count_unreferenced(self, hashes: Iterable[bytes]) -> int:
+        """Returns how many of these cached hashes belong to free blocks."""
+        ref_counts, block_of = self.ref_counts, self._block_of
+        return len([block_hash for block_hash in hashes if not ref_counts[block_of[block_hash]]])
 
     def touch(self, blocks: Iterable[int]) -> None:
         """Adds a reference to each of these cached blocks, which protects them from eviction."""
@@ -50,13 +51,16 @@ class BlockPool:
             self.free_blocks.pop(block, None)
             self.ref_counts[block] += 1
 
-    def allocate(self) -> int:
-        """Takes the next free block, evicts it from the prefix cache, and returns it with one reference."""
-        block, _ = self.free_blocks.popitem(last=False)
-        if block in self._hash_of:
-            del self._block_of[self._hash_of.pop(block)]
-        self.ref_counts[block] = 1
-        return block
+    def allocate(self, count: int) -> "array[int]":
+        """Takes the next free blocks, evicts them from the prefix cache, and returns them with one reference each."""
+        blocks = array("i")
+        for _ in range(count):
+            block, _ = self.free_blocks.popitem(last=False)
+            if block in self._hash_of:
+                del self._block_of[self._hash_of.pop(block)]
+            self.ref_counts[block] = 1
+            blocks.append(block)
+        return blocks
 
     def cache(self, block: int, block_hash: bytes) -> None:
         """Enters a full block in the prefix cache.

@@ -96,7 +96,7 @@ class FullAttentionManager:
         self.num_blocks, self._block_size = num_blocks, block_size
         self.pool = BlockPool(num_blocks)
         self._blocks: dict[Sequence, array[int]] = {}
-        self._updates: dict[Sequence, TableUpdate] = {}  # what the devices have not been sent yet
+        self._first_unsent: dict[Sequence, int] = {}  # where the devices' copy of a row ends, if it is incomplete
 
     @property
     def num_free_blocks(self) -> int:
@@ -107,7 +107,9 @@ class FullAttentionManager:
 
     def blocks_to_admit(self, sequence: Sequence, cached_blocks: int) -> int:
         new_blocks = -(-len(sequence.tokens) // self._block_size) - cached_blocks
-        return new_blocks + self.pool.count_free(self._prefix(sequence, cached_blocks)) if cached_blocks else new_blocks
+        if not cached_blocks:
+            return new_blocks
+        return new_blocks + self.pool.count_unreferenced(sequence.block_hashes[:cached_blocks])
 
     def preemptions_to_admit(self, sequence: Sequence, cached_blocks: int, victims: Iterable[Sequence]) -> int | None:
         missing = self.blocks_to_admit(sequence, cached_blocks) - self.num_free_blocks
@@ -125,10 +127,11 @@ class FullAttentionManager:
         return None
 
     def admit(self, sequence: Sequence, cached_blocks: int) -> None:
-        prefix = self._prefix(sequence, cached_blocks)
-        self.pool.touch(prefix)
-        self._blocks[sequence] = array("i", prefix)
-        self._updates[sequence] = TableUpdate(sequence.slot or 0, 0, array("i", prefix))
+        self._blocks[sequence], self._first_unsent[sequence] = array("i"), 0
+        if cached_blocks:
+            prefix = self._prefix(sequence, cached_blocks)
+            self.pool.touch(prefix)
+            self._blocks[sequence].fromlist(prefix)
         self.allocate(sequence, cached_blocks * self._block_size, len(sequence.tokens))
 
     def capacity(self, sequence: Sequence) -> int:
@@ -136,12 +139,9 @@ class FullAttentionManager:
 
     def allocate(self, sequence: Sequence, start: int, end: int) -> None:
         blocks = self._blocks[sequence]
-        while len(blocks) * self._block_size < end:
-            if (update := self._updates.get(sequence)) is None:
-                update = self._updates[sequence] = TableUpdate(sequence.slot or 0, len(blocks), array("i"))
-            block = self.pool.allocate()
-            blocks.append(block)
-            update.blocks.append(block)
+        if (missing := -(-end // self._block_size) - len(blocks)) > 0:
+            self._first_unsent.setdefault(sequence, len(blocks))
+            blocks += self.pool.allocate(missing)
 
     def cache_blocks(self, sequence: Sequence, first: int, hashes: list[bytes]) -> None:
         blocks = self._blocks[sequence]
@@ -150,14 +150,16 @@ class FullAttentionManager:
 
     def free(self, sequence: Sequence) -> None:
         self.pool.free(self._blocks.pop(sequence))
-        self._updates.pop(sequence, None)  # the slot's next sequence may write the same entries
+        self._first_unsent.pop(sequence, None)  # the slot's next sequence may write the same entries
 
     def blocks_of(self, sequence: Sequence) -> "array[int]":
         return self._blocks[sequence]
 
     def take_table_updates(self) -> list[TableUpdate]:
-        updates, self._updates = self._updates, {}
-        return list(updates.values())
+        unsent, self._first_unsent = self._first_unsent, {}
+        return [
+            TableUpdate(sequence.slot or 0, first, self._blocks[sequence][first:]) for sequence, first in unsent.items()
+        ]
 
     def _prefix(self, sequence: Sequence, cached_blocks: int) -> list[int]:
         return self.pool.lookup(sequence.block_hashes[:cached_blocks])

@@ -20,6 +20,7 @@ prefix cache, only once it has been accepted.
 import math
 import sys
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Generic
@@ -34,6 +35,7 @@ from tpu_serve.scheduling.waiting import Candidate, WaitingQueue
 RECOMPUTED_TOKENS_PER_BACKOFF_STEP = 16
 
 _uncomputed = attrgetter("uncomputed")
+_new_chunk = partial(tuple.__new__, Chunk)  # faster than Chunk(...), whose constructor is written in Python
 
 
 class Scheduler(Generic[S]):
@@ -161,7 +163,7 @@ class Scheduler(Generic[S]):
             if start + 1 < end:
                 prefills.append(sequence)
             elif start < end and not sequence.is_paused:
-                decodes.append(Chunk(sequence, start, end, True, False))
+                decodes.append(_new_chunk((sequence, start, end, True, False, ())))
                 if not start % self._block_size:
                     while sequence.slot is not None and self._capacity(sequence) < end:
                         self._preempt(next(self.waiting.over_fair_share(), self.running[-1]))
@@ -207,7 +209,7 @@ class Scheduler(Generic[S]):
             else:
                 sequence.in_flight += 1
             samples = end == len(sequence.tokens)
-            chunks[sequence] = Chunk(sequence, start, end, samples, admitted)
+            chunks[sequence] = _new_chunk((sequence, start, end, samples, admitted, ()))
             self._allocate(sequence, start, end)
             self._cache_blocks(sequence, computed, end)  # a step writes KV before it reads, so it can share these too
             if samples:
@@ -318,9 +320,9 @@ class Scheduler(Generic[S]):
 
     def _block_hashes(self, sequence: S, start: int, end: int) -> list[bytes]:
         """Returns the hashes of the blocks that the positions from `start` up to `end` fill."""
-        hashes, size = sequence.block_hashes, self._block_size
+        hashes, keys, size = sequence.block_hashes, sequence.extra_hash_keys, self._block_size
         for index in range(len(hashes), end // size):
             parent = hashes[-1] if hashes else root_hash(sequence.salt)
-            extra_keys = b"".join(key for at, key in sequence.extra_hash_keys.items() if at // size == index)
+            extra_keys = b"".join(key for at, key in keys.items() if at // size == index) if keys else b""
             hashes.append(hash_block(parent, sequence.tokens[index * size : (index + 1) * size], extra_keys))
         return hashes[start // size : end // size]

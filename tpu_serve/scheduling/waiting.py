@@ -92,11 +92,14 @@ class WaitingQueue(Generic[S]):
         if self._by_cost:
             first, shortest = self._by_priority[0], self._by_cost[:MAX_CANDIDATES]
             allowance = self._total_blocks(first.waiting[0]) - first.overtaken
-            shorter = list(itertools.takewhile(lambda call: call is not first, shortest))
-            yield from (Candidate(call.waiting[0], False) for call in shorter if call.cost <= allowance)
-            yield Candidate(first.waiting[0], is_overdue=bool(shorter) and shorter[0].cost > allowance)
-            longer = shortest[len(shorter) + 1 :]
-            yield from (Candidate(call.waiting[0], False) for call in longer if call.cost <= allowance)
+            shorter = shortest[: shortest.index(first)] if first in shortest else shortest
+            for call in shorter:
+                if call.cost <= allowance:
+                    yield Candidate(call.waiting[0], False)
+            yield Candidate(first.waiting[0], bool(shorter) and shorter[0].cost > allowance)
+            for call in shortest[len(shorter) + 1 :]:
+                if call.cost <= allowance:
+                    yield Candidate(call.waiting[0], False)
         running = (self._by_priority[index] for index in range(len(self._by_cost), len(self._by_priority)))
         ready = (Candidate(call.waiting[0], False) for call in running if not call.is_prefilling)
         yield from itertools.islice(ready, MAX_CANDIDATES)
