@@ -1,139 +1,62 @@
-"""The scheduler against a model of the KV cache, in which each row remembers the whole prefix that it stands for."""
+"""Tests of the scheduler: random workloads on simulated devices, then its fairness, then its use of cache managers."""
 
 import itertools
-from collections import Counter, deque
+from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from fuzzing import fuzz
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scheduling.cache_kinds import SlidingWindowManager, SnapshotManager
+from scheduling.simulation import Simulation
 from tpu_serve.scheduling.block_pool import BlockPool
 from tpu_serve.scheduling.cache_manager import FullAttentionManager
 from tpu_serve.scheduling.scheduler import Scheduler
 from tpu_serve.scheduling.sequence import Sequence
 
-LONGEST = 24
-# Two tokens make shared prefixes common.
+MAX_LENGTH = 24
+# A vocabulary of two tokens makes shared prefixes common.
 PROMPTS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=16), min_size=1, max_size=4)
 ADD = st.tuples(st.just("add"), PROMPTS, st.integers(1, 8))
 STEP = st.tuples(st.just("step"), st.lists(st.integers(0, 1), max_size=6))  # with every sequence's draft
 ACTIONS = st.lists(st.one_of(ADD, STEP, st.tuples(st.just("abort"), st.integers(0, 9))), max_size=60)
 
 
+@st.composite
+def cache_managers(draw, kind, block_size, max_tokens):
+    """Generates a manager that has room for the longest sequence, and at most a few blocks more."""
+    longest, spare = -(-MAX_LENGTH // block_size), draw(st.integers(0, 8))
+    if kind == "full":
+        return FullAttentionManager(longest + spare, block_size)
+    if kind == "window":
+        manager_type, options = SlidingWindowManager, (draw(st.integers(1, 8)), max_tokens)
+    else:
+        manager_type, options = SnapshotManager, (draw(st.integers(1, 3)),)
+    return manager_type(manager_type(0, block_size, *options).peak_blocks(longest) + spare, block_size, *options)
+
+
+@pytest.mark.parametrize("kinds", ["full", "full+full", "full+window", "snapshot+window+full"])
+def test_no_block_leaks_or_is_shared_wrongly(kinds):
+    @fuzz(1500 if kinds == "full" else 600)
+    @given(
+        st.data(), st.integers(1, 5), st.integers(1, 6), st.integers(1, 20), st.booleans(), st.integers(0, 4), ACTIONS
+    )
+    def check(data, block_size, max_sequences, max_tokens, caching, stages, actions):
+        managers = [data.draw(cache_managers(kind, block_size, max_tokens)) for kind in kinds.split("+")]
+        simulation = Simulation(managers, block_size, max_sequences, max_tokens, caching, stages)
+        for name, *arguments in actions:
+            getattr(simulation, name)(*arguments)
+            simulation.check_bookkeeping()
+        # The oldest sequence advances whenever its last step has completed.
+        simulation.finish(max_steps=(stages or 2) * MAX_LENGTH * len(simulation.final_length))
+
+    check()
+
+
 def new_scheduler(num_blocks, block_size, *limits, **options):
     return Scheduler([FullAttentionManager(num_blocks, block_size)], block_size, *limits, **options)
-
-
-def with_next(tokens):
-    return [*tokens, sum(tokens) % 2]
-
-
-class Simulation:
-    def __init__(self, pages, page_size, max_sequences, max_tokens, prefix_caching, stages):
-        """No stages stands for one that runs ahead."""
-        self.run_ahead, stages = not stages, stages or 1
-        self.scheduler = new_scheduler(pages, page_size, max_sequences, max_tokens, prefix_caching, stages)
-        self.page_size, self.max_sequences, self.max_tokens, self.stages = page_size, max_sequences, max_tokens, stages
-        self.rows, self.final_length, self.flights = {}, {}, deque()
-
-    def add(self, prompts, new_tokens):
-        call = object()
-        for prompt in prompts:
-            sequence = Sequence(list(prompt), max_length=len(prompt) + 8, call=call)  # most end sooner, as at a stop
-            self.final_length[sequence] = len(prompt) + new_tokens
-            self.scheduler.add(sequence)
-
-    def abort(self, index):
-        if index < len(self.final_length):
-            self.remove(list(self.final_length)[index])
-
-    def remove(self, sequence):
-        del self.final_length[sequence]
-        self.scheduler.remove(sequence)
-
-    def row(self, sequence, position):
-        return self.scheduler.managers[0].blocks_of(sequence)[position // self.page_size], position % self.page_size
-
-    def has_room(self):
-        return len(self.flights) < self.stages + (self.run_ahead and not any(any(f[2]) for f in self.flights))
-
-    def step(self, draft=()):
-        while self.has_room() and (chunks := self.scheduler.schedule(self.run_ahead)):
-            chunks = self.scheduler.attach_drafts(chunks, [list(draft)] * len(chunks))
-            self.launch(chunks, [list(chunk.draft) for chunk in chunks])
-        assert self.flights or not self.final_length
-        if self.flights:
-            self.land(*self.flights.popleft())
-
-    def launch(self, chunks, drafts):
-        assert len(chunks) <= -(-self.max_sequences // self.stages)
-        assert sum(end - start for _, start, end, *_ in chunks) + sum(map(len, drafts)) <= self.max_tokens
-        writer_of = {}
-        for (sequence, start, end, *_), draft in zip(chunks, drafts, strict=True):
-            assert start < end <= min(len(sequence.tokens) + self.run_ahead, sequence.max_length - 1 - len(draft))
-            tokens = sequence.tokens + draft if draft else with_next(sequence.tokens)
-            for position in range(start, end + len(draft)):
-                row = self.row(sequence, position)
-                assert writer_of.setdefault(row[0], sequence) is sequence
-                self.rows[row] = tokens[: position + 1]
-        for sequence in self.scheduler.running:
-            for position in range(sequence.computed):
-                assert self.rows[self.row(sequence, position)] == with_next(sequence.tokens)[: position + 1]
-        self.flights.append((chunks, [end >= len(sequence.tokens) for sequence, _, end, *_ in chunks], drafts))
-
-    def land(self, chunks, draws, drafts):
-        self.scheduler.complete(chunks)
-        for (sequence, _, end, *_), draw, draft in zip(chunks, draws, drafts, strict=True):
-            if draw and sequence in self.final_length:
-                assert end == len(sequence.tokens)  # else this token was drawn twice
-                sequence.tokens = with_next(sequence.tokens)
-                for guess in draft:
-                    if guess != sequence.tokens[-1] or len(sequence.tokens) == self.final_length[sequence]:
-                        break
-                    sequence.tokens = with_next(sequence.tokens)
-                if draft:
-                    self.scheduler.accept_draft(sequence)
-                if len(sequence.tokens) == self.final_length[sequence]:
-                    self.remove(sequence)
-
-    def check_books(self):
-        scheduler, pool = self.scheduler, self.scheduler.managers[0].pool
-        held = Counter(page for sequence in scheduler.running for page in scheduler.managers[0].blocks_of(sequence))
-        assert pool.ref_counts == [held[page] for page in range(len(pool.ref_counts))]
-        assert set(pool.free_blocks) == set(range(len(pool.ref_counts))) - set(held)
-        assert not any(sequence.slot is not None for sequence in scheduler.waiting)
-        everyone = [*scheduler.running, *scheduler.waiting]
-        assert len(scheduler.running) + len(scheduler.waiting) == len(self.final_length)
-        for call in {sequence.call for sequence in self.final_length}:  # all there, and each call's in order
-            assert [own for own in everyone if own.call is call] == [
-                own for own in self.final_length if own.call is call
-            ]
-        slots = [sequence.slot for sequence in scheduler.running]
-        assert len(set(slots) & set(range(self.max_sequences))) == len(slots)
-
-
-@fuzz(1500)
-@given(
-    st.integers(1, 5),
-    st.integers(0, 8),
-    st.integers(1, 6),
-    st.integers(1, 20),
-    st.booleans(),
-    st.integers(0, 4),
-    ACTIONS,
-)
-def test_no_page_leaks_or_is_shared_wrongly(page_size, spare, max_sequences, max_tokens, caching, stages, actions):
-    simulation = Simulation(-(-LONGEST // page_size) + spare, page_size, max_sequences, max_tokens, caching, stages)
-    for name, *arguments in actions:
-        getattr(simulation, name)(*arguments)
-        simulation.check_books()
-    for _ in range(
-        (stages or 2) * LONGEST * len(simulation.final_length)
-    ):  # the oldest advances once its last step is back
-        simulation.step()
-        simulation.check_books()
-    assert not simulation.final_length
 
 
 def test_decodes_go_before_a_long_prompt():
@@ -155,13 +78,13 @@ def add_call(scheduler, *prompts):
 
 
 def step(scheduler):
-    """Returns the number of tokens that were computed."""
+    """Runs one step in which every sampled token is 0, and returns how many tokens it computed."""
     chunks = scheduler.schedule()
     scheduler.complete(chunks)
-    for sequence, _, end, *_ in chunks:
-        if end == len(sequence.tokens):
-            sequence.tokens.append(0)
-    return sum(end - start for _, start, end, *_ in chunks)
+    for chunk in chunks:
+        if chunk.samples:
+            chunk.sequence.tokens.append(0)
+    return sum(chunk.end - chunk.start for chunk in chunks)
 
 
 def steps_to_first_token(scheduler, sequence, meanwhile=lambda: None):
@@ -175,9 +98,9 @@ def steps_to_first_token(scheduler, sequence, meanwhile=lambda: None):
 
 
 @pytest.mark.parametrize("long_prompts", [1, 20])
-@pytest.mark.parametrize("pages", [2000, 100_000])  # room for one of them, or for all
-def test_a_short_prompt_does_not_wait_for_long_ones(long_prompts, pages):
-    scheduler = new_scheduler(pages, 16, 8, 256, True)
+@pytest.mark.parametrize("blocks", [2000, 100_000])  # room for one of them, or for all
+def test_a_short_prompt_does_not_wait_for_long_ones(long_prompts, blocks):
+    scheduler = new_scheduler(blocks, 16, 8, 256, True)
     for token in range(long_prompts):
         add_call(scheduler, [token] * 30_000)
     step(scheduler)
@@ -194,9 +117,9 @@ def test_a_prompt_that_is_mostly_cached_counts_as_short():
 
 
 @pytest.mark.parametrize("length", [5, 128, 256])
-@pytest.mark.parametrize("pages", [200, 10_000])
-def test_a_flood_of_short_prompts_does_not_starve_a_long_one(length, pages):
-    scheduler, tokens = new_scheduler(pages, 16, 64, 256, True), itertools.count(1)
+@pytest.mark.parametrize("blocks", [200, 10_000])
+def test_a_flood_of_short_prompts_does_not_starve_a_long_one(length, blocks):
+    scheduler, tokens = new_scheduler(blocks, 16, 64, 256, True), itertools.count(1)
 
     def flood():
         for sequence in list(scheduler.running):
@@ -226,13 +149,13 @@ def test_calls_that_arrive_together_compute_their_shared_prefix_once():
     assert computed < 2400 + 3 * 16 + 20  # the rest are decodes
 
 
-@pytest.mark.parametrize(("pages", "slots", "tokens"), [(1000, 8, 64), (1000, 8, 8), (16, 64, 64)])
-def test_a_call_that_holds_every_slot_or_page_makes_room(pages, slots, tokens):
-    scheduler = new_scheduler(pages, 16, slots, tokens, True)
+@pytest.mark.parametrize(("blocks", "slots", "tokens"), [(1000, 8, 64), (1000, 8, 8), (16, 64, 64)])
+def test_a_call_that_holds_every_slot_or_block_makes_room(blocks, slots, tokens):
+    scheduler = new_scheduler(blocks, 16, slots, tokens, True)
     add_call(scheduler, *[[1]] * 128)
     for _ in range(3):
         step(scheduler)
-    assert len(scheduler.running) == min(pages, slots)
+    assert len(scheduler.running) == min(blocks, slots)
     assert steps_to_first_token(scheduler, *add_call(scheduler, [2])) == 1
 
 
@@ -278,7 +201,7 @@ def test_a_short_prompt_passes_a_long_one_that_was_preempted():
     assert steps_to_first_token(scheduler, *add_call(scheduler, [3] * 5)) == 1
 
 
-def test_when_pages_run_out_the_largest_call_gives_way():
+def test_when_blocks_run_out_the_largest_call_gives_way():
     scheduler = new_scheduler(500, 16, 128, 512, True)
     add_call(scheduler, *[[1] * 20] * 128)
     run_for(scheduler, 60)
@@ -310,7 +233,7 @@ def test_a_prompt_does_not_wait_for_a_shared_prefix_that_is_not_being_computed()
     assert steps_to_first_token(scheduler, *add_call(scheduler, [7] * 1000 + [4] * 5)) <= 4
 
 
-def test_sequences_are_dealt_over_the_steps_in_flight():
+def test_sequences_are_spread_over_the_steps_in_flight():
     scheduler = new_scheduler(64, 4, 8, 8, True, stages=3)
     for token in range(6):
         scheduler.add(Sequence([token]))
@@ -336,11 +259,65 @@ def test_eviction_takes_the_end_of_the_oldest_prefix_first():
     assert [cached_tokens([token] * length) for token, length in [(1, 7), (2, 7), (2, 7), (1, 7)]] == [0, 0, 6, 4]
 
 
-def test_a_page_that_is_computed_again_outlives_its_older_twin():
+def test_a_block_that_is_computed_again_outlives_its_older_duplicate():
     pool = BlockPool(2)
     for _ in range(2):
-        (page,) = pool.allocate(1)
-        pool.cache(page, b"key")
-        pool.free([page])
+        (block,) = pool.allocate(1)
+        pool.cache(block, b"hash")
+        pool.free([block])
     pool.allocate(1)
-    assert pool.lookup([b"key"]) == [page]
+    assert pool.lookup([b"hash"]) == [block]
+
+
+def test_a_sliding_window_serves_a_prompt_that_is_longer_than_its_cache():
+    simulation = Simulation([FullAttentionManager(64, 4), SlidingWindowManager(5, 4, 8, 8)], 4, 2, 8)
+    simulation.add([[1] * 200], 8)
+    simulation.finish(max_steps=40)
+    assert simulation.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize(("shared", "reused"), [(40, 40), (38, 36), (35, 0)])
+def test_a_prefix_is_reused_only_where_every_cache_can_resume(shared, reused):
+    """Snapshots exist every 4 tokens. The window's cache keeps only the last 12, so it can resume from 34 onwards."""
+    managers = [FullAttentionManager(64, 2), SnapshotManager(64, 2, 2), SlidingWindowManager(6, 2, 7, 4)]
+    simulation = Simulation(managers, 2, 2, 4)
+    simulation.add([[1] * 40], 1)
+    simulation.finish(max_steps=20)
+    (second,) = simulation.add([[1] * shared + [0]], 1)
+    simulation.finish(max_steps=20)
+    assert second.cached_tokens == reused
+
+
+@pytest.mark.parametrize("sizes", [(4, 16), (16, 4)])
+def test_a_sequence_gets_blocks_from_every_manager_or_from_none(sizes):
+    scheduler = Scheduler([FullAttentionManager(size, 4) for size in sizes], 4, 4, 64, False)
+    (first,), (second,) = add_call(scheduler, [1] * 9), add_call(scheduler, [2] * 9)
+    step(scheduler)
+    assert (scheduler.running, list(scheduler.waiting)) == ([first], [second])
+    assert [manager.num_blocks - manager.num_free_blocks for manager in scheduler.managers] == [3, 3]
+    assert scheduler.cache_usage == 3 / 4
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_decode_within_a_block_does_not_call_the_manager(stages):
+    manager = Mock(wraps=FullAttentionManager(8, 16), num_free_blocks=8)
+    scheduler = Scheduler([manager], 16, 4, 64, True, stages)
+    add_call(scheduler, [1])
+    step(scheduler)
+    assert manager.method_calls
+    manager.reset_mock()
+    assert run_for(scheduler, 14) == 14
+    assert manager.method_calls == []
+
+
+def test_a_reused_slot_gets_only_the_table_updates_of_its_new_sequence():
+    scheduler = new_scheduler(8, 2, 1, 16, False)
+    (manager,) = scheduler.managers
+    first, second = add_call(scheduler, [1] * 5, [2] * 3)
+    step(scheduler)
+    blocks = manager.blocks_of(first)
+    scheduler.remove(first)
+    step(scheduler)
+    assert scheduler.take_table_updates() == [[(0, 0, manager.blocks_of(second))]]
+    assert scheduler.take_table_updates() == [[]]
+    assert list(blocks) == [0, 1, 2]  # whoever holds a freed sequence's blocks can still read them
