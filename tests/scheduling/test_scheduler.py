@@ -276,10 +276,10 @@ def test_a_sliding_window_serves_a_prompt_that_is_longer_than_its_cache():
     assert simulation.scheduler.preemptions == 0
 
 
-@pytest.mark.parametrize(("shared", "reused"), [(40, 40), (38, 36), (35, 0)])
-def test_a_prefix_is_reused_only_where_every_cache_can_resume(shared, reused):
-    """Snapshots exist every 4 tokens. The window's cache keeps only the last 12, so it can resume from 34 onwards."""
-    managers = [FullAttentionManager(64, 2), SnapshotManager(64, 2, 2), SlidingWindowManager(6, 2, 7, 4)]
+@pytest.mark.parametrize(("shared", "interval", "reused"), [(40, 4, 40), (38, 1, 38), (38, 2, 36), (38, 4, 0)])
+def test_a_prefix_is_reused_only_where_every_cache_can_resume(shared, interval, reused):
+    """The window's cache is too small to resume before token 36, so the snapshot at token 32 is of no use."""
+    managers = [FullAttentionManager(64, 2), SnapshotManager(64, 2, interval), SlidingWindowManager(6, 2, 7, 4)]
     simulation = Simulation(managers, 2, 2, 4)
     simulation.add([[1] * 40], 1)
     simulation.finish(max_steps=20)
