@@ -36,9 +36,9 @@ from tpu_serve.config import engine_config
 from tpu_serve.devices.cards import CARDS
 from tpu_serve.devices.hardware import find_hardware
 from tpu_serve.planning.roofline import decode_bound
-from tpu_serve.runner.head import compile_draw
+from tpu_serve.runner.head import compile_sample
 from tpu_serve.runner.plan import Plan
-from tpu_serve.runner.self_check import run_trials, trials
+from tpu_serve.runner.self_check import checks_of, run_checks
 from tpu_serve.runner.step import compile_step
 
 DEADLINES = {"kernels": 110, "small model": 180, "tpu-serve": 410, "transformers": 470}  # in seconds from the start
@@ -74,8 +74,8 @@ class Run:
 
     def kernels(self) -> None:
         plans = [self.plan(kind, **settings) for kind, settings in CHECKED]
-        every = list({trial.name: trial for plan in plans for trial in trials(plan)}.values())
-        run_trials(every, plans[0].hardware.devices[0])
+        every = list({check.name: check for plan in plans for check in checks_of(plan)}.values())
+        run_checks(every, plans[0].hardware.devices[0])
         print(f"{plans[0].backend} match their references in {len(every)} checks.", flush=True)
 
     def small_model(self) -> None:
@@ -92,8 +92,8 @@ class Run:
     def ours(self) -> None:
         plans = {name: self.plan(kind) for name, kind in TIMED.items()}
         steps = [partial(compile_step, p, p.stages[0], size) for p in plans.values() for size in p.limits.buckets]
-        draws = [partial(compile_draw, p, size) for p in plans.values() for size in p.limits.draw_chunks]
-        compile_at_once([] if self.rehearse else steps + draws)
+        samplers = [partial(compile_sample, p, size) for p in plans.values() for size in p.limits.sample_buckets]
+        compile_at_once([] if self.rehearse else steps + samplers)
         for name, kind in TIMED.items():
             folder, plan = write_config(self.folder, self.model, kind), plans[name]
             options = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
@@ -156,7 +156,7 @@ def report(results: list[dict[str, Any]]) -> None:
     peer = {row["streams"]: row["speed"] for row in results if row["name"] == "transformers"}
     print(f"\n{'':14}{'streams':>8}{'tokens/s':>10}{'of roofline':>13}{'x transformers':>16}")
     if any(row.get("bound") == 0 for row in results):
-        print("This card is not in tpu_serve/cards.py, so it has no roofline, and that target is not judged.")
+        print("This card is not in tpu_serve/devices/cards.py, so it has no roofline, and that target is not judged.")
     for row in results:
         share = row["speed"] / row["bound"] if row.get("bound") else np.nan
         ratio, missed = row["speed"] / peer.get(row["streams"], np.nan), []

@@ -1,8 +1,8 @@
 """The host's work for a decode step, with the device's stubbed out: `python benchmarks/host.py`.
 
 It covers scheduling, packing the batch, handing it to JAX, reading the tokens, detokenizing, and taking each request's
-output, as a server's engine thread does. The page tables have a TPU's size for 40,960 tokens. Of a round, the median
-step counts, and of five rounds the best.
+output, as a server's engine thread does. The blocks have a TPU's size, and the context is 40,960 tokens. Each round
+reports its median step, and the best of five rounds counts.
 """
 
 import argparse
@@ -26,24 +26,25 @@ from tpu_serve import SamplingParams
 from tpu_serve.config import EngineConfig
 from tpu_serve.engine.engine import Engine
 from tpu_serve.engine.request import Generation
-from tpu_serve.runner.logprobs import Scores
-from tpu_serve.runner.pipeline import StepOutput
+from tpu_serve.runner.logprobs import Logprobs
+from tpu_serve.runner.worker import StepOutput
 from tpu_serve.serving.engine_thread import calm_collector
 from tpu_serve.sharding.mesh import replicate
 
-PROMPT, STEPS, CONTEXT, PAGE = 1024, 200, 40960, 128
+PROMPT, STEPS, CONTEXT, BLOCK_SIZE = 1024, 200, 40960, 128
 
 
 def engine_without_a_device(folder: Path, streams: int) -> Engine:
-    sizes = {"max_num_seqs": streams, "max_num_batched_tokens": max(8 * streams, 2048), "block_size": PAGE}
-    pool = streams * 8 * PROMPT * 128  # a token takes 128 bytes, and the first streams run on while others start
-    config = EngineConfig(async_scheduling=True, kv_cache_memory_bytes=pool, use_tqdm_on_load=False, **sizes)
+    sizes = {"max_num_seqs": streams, "max_num_batched_tokens": max(8 * streams, 2048), "block_size": BLOCK_SIZE}
+    cache_bytes = streams * 8 * PROMPT * 128  # a token takes 128 bytes, and the first streams run on while others start
+    config = EngineConfig(async_scheduling=True, kv_cache_memory_bytes=cache_bytes, use_tqdm_on_load=False, **sizes)
     engine = Engine(str(folder), config)
     letters = np.random.default_rng(0).integers(64, 90, streams, np.int32)
-    output = StepOutput(jnp.array(letters), Scores.zeros(streams), None)
-    stage: Any = engine.runner.pipeline.stages[0]
+    output = StepOutput(jnp.array(letters), Logprobs.zeros(streams), None, None)
+    stage: Any = engine.runner.worker.stages[0]
     stage.step = lambda _bucket, packed, _hidden: replicate(packed, stage.plan.mesh)
-    stage.finish = lambda *_: output
+    stage.update_block_table = lambda _spec, entries: replicate(entries, stage.plan.mesh)
+    stage.run_head = lambda *_: output
     return engine
 
 

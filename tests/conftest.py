@@ -32,7 +32,9 @@ import tiny
 from formats import Compressed
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_serve.backends.backend import choose_backend
+from tpu_serve.backends import choose_backend, xla
+from tpu_serve.backends.gpu import GpuBackend
+from tpu_serve.backends.reference import REFERENCES
 from tpu_serve.devices.cards import CARDS
 
 gc.set_threshold(100_000)  # tracing makes many objects, and each full collection walks all of torch
@@ -73,7 +75,7 @@ def long_qwen(qwen, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(long_qwen):
-    """Shared likewise. At the end its log must show no compile, no key, no prompt and no traceback."""
+    """Shared by many tests too. At the end its log must show no compile, no key, no prompt and no traceback."""
     flags = ["--served-model-name", "tiny", "alias", "--api-key", "other-key", servers.KEY, "--enable-log-requests"]
     limits = ["--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--max-request-bytes", "2M"]
     with servers.Server(long_qwen.folder, *flags, *limits, JAX_LOG_COMPILES="1") as running:
@@ -84,13 +86,22 @@ def server(long_qwen):
     assert [word for word in ("Compiling", servers.KEY, servers.PROMPT, "Traceback") if word in serving] == []
 
 
-@pytest.fixture(params=["pallas", "triton", "native", "xla"])
+@pytest.fixture(params=["pallas", "triton", "native", "xla", "xla in a TPU's layouts", "reference"])
 def backend(request):
-    """Each back end in turn. The TPU's runs in the strict interpreter: fresh memory is NaN, and bounds are checked."""
-    kernels = request.param
-    card = CARDS["l4"] if kernels == "triton" else None  # which multiplies both 8-bit types
-    chosen = choose_backend(kernels if kernels in ("pallas", "xla") else "auto", "cpu", "cpu", card)
-    assert chosen.kernels == kernels
+    """Each back end in turn, and then the implementations that stand behind the TPU's kernels, in its layouts.
+
+    The TPU's kernels run in the strict interpreter, where fresh memory is NaN and bounds are checked.
+    """
+    tpu = choose_backend("pallas", "cpu", "cpu")
+    chosen = {
+        "pallas": lambda: tpu,
+        "triton": lambda: GpuBackend("cpu", card=CARDS["l4"]),  # a card that multiplies both 8-bit types
+        "native": lambda: choose_backend("auto", "cpu", "cpu"),
+        "xla": lambda: choose_backend("xla", "cpu", "cpu"),
+        "xla in a TPU's layouts": lambda: tpu.preferring(*xla.IMPLEMENTATIONS),
+        "reference": lambda: tpu.preferring(*REFERENCES),
+    }[request.param]()
+    assert request.param.split()[0] in chosen.implementation("grouped_matmul").provider.lower()
     strict = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
-    with pltpu.force_tpu_interpret_mode(strict) if kernels == "pallas" else nullcontext():
+    with pltpu.force_tpu_interpret_mode(strict) if request.param == "pallas" else nullcontext():
         yield chosen

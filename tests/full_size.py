@@ -2,14 +2,11 @@
 
 import json
 
-import jax
-
 from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.config import engine_config
-from tpu_serve.devices.hardware import Hardware, find_hardware
+from tpu_serve.devices.hardware import find_hardware
 from tpu_serve.planning.planner import Planner
 from tpu_serve.planning.targets import Target
-from tpu_serve.sharding.mesh import AXIS
 
 QWEN3_30B = dict(
     architectures=["Qwen3MoeForCausalLM"],
@@ -102,17 +99,9 @@ ON_GPUS = {
 }
 
 
-class Absent(Hardware):
-    """Programs can be lowered for it without its compiler."""
-
-    def meshes(self, stages, size):
-        cores, platform = (1, "tpu") if self.platform == "tpu" else (None, "cuda")
-        device = jax.sharding.AbstractDevice(self.device_kind, num_cores=cores, platform=platform)
-        return [jax.sharding.AbstractMesh((size,), (AXIS,), abstract_device=device)] * stages
-
-
 def absent(target):
-    return Absent(**vars(Target.parse(target).hardware))
+    """Returns hardware that has no devices. Programs can be lowered for it without its compiler."""
+    return Target.parse(target).hardware
 
 
 def write_config(folder, model, quantization):

@@ -54,7 +54,7 @@ def their_attention(work: Attention) -> compiler.Cost:
     work = replace(work, page_size=256)
     sequences, dtype = len(work.lengths), jnp.dtype(work.kv_dtype)
     decodes = sequences if work.new_tokens == 1 else 0
-    lists = work.batch.lengths, work.batch.page_table.ravel(), work.batch.query_offsets
+    lists = work.batch.lengths, work.table.ravel(), work.batch.query_offsets
     queries = array((work.tokens, work.queries.size // (work.tokens * HEAD_DIM), HEAD_DIM), jnp.bfloat16)
     keys = array(work.keys.shape, dtype)
     pool = array(rpa.get_kv_cache_shape(work.pages, work.page_size, work.kv_heads, HEAD_DIM, dtype), dtype)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_serve.backends.backend import Backend
+from tpu_serve.backends.tpu import TpuBackend
 from tpu_serve.devices.chips import CHIPS
+from tpu_serve.operands.epilogue import SWIGLU
 from tpu_serve.operands.ragged import RaggedBatch
 from tpu_serve.operands.weight import FP8, Weight
-from tpu_serve.ops.attention import paged_attention, plan_writes
-from tpu_serve.ops.experts import routed_experts
-from tpu_serve.ops.pool import pool_row
+from tpu_serve.ops.attention import PagedAttention
 
 HEAD_DIM, EXPERTS, TOP_K, LAYERS = 128, 128, 8, 2
 MAX_MODEL_LEN, PAGE_SIZE = 8192, 128
@@ -42,7 +42,7 @@ FORMATS = {"bf16": Format("bfloat16"), "int8": Format("int8"), "fp8": Format(FP8
 
 
 def backend_of(chip: str) -> Backend:
-    return Backend("pallas", "tpu", CHIPS[chip])
+    return TpuBackend("tpu", CHIPS[chip])
 
 
 def weight(chip: str, form: Format, groups: int, inputs: int, outputs: int) -> Weight:
@@ -74,10 +74,14 @@ class Experts:
 
     def measure(self) -> compiler.Cost:
         def run(*given: Any) -> jax.Array:
-            return routed_experts(*given, backend_of(self.chip), rows_per_group=max(self.tokens * TOP_K // EXPERTS, 1))
+            rows = max(self.tokens * TOP_K // EXPERTS, 1)
+            return backend_of(self.chip).routed_experts(*given, epilogue=SWIGLU, rows_per_group=rows)
 
-        x, shares = array((self.tokens, self.model.hidden), jnp.bfloat16), np.ones(self.chosen.shape, np.float32)
-        return compiler.measure(self.chip, run, x, self.gate_up, self.down, self.chosen, shares)
+        x, routing_weights = (
+            array((self.tokens, self.model.hidden), jnp.bfloat16),
+            np.ones(self.chosen.shape, np.float32),
+        )
+        return compiler.measure(self.chip, run, x, self.gate_up, self.down, self.chosen, routing_weights)
 
 
 @dataclass
@@ -98,21 +102,24 @@ class Attention:
         group = self.model.query_heads // self.model.devices // self.kv_heads
         self.queries = array((self.tokens, self.kv_heads, group, HEAD_DIM), jnp.bfloat16)
         self.keys = array((self.tokens, self.kv_heads, HEAD_DIM), jnp.bfloat16)
-        lists = np.arange(sequences + 1) * self.new_tokens, self.lengths, np.arange(self.pages).reshape(sequences, -1)
+        lists = np.arange(sequences + 1) * self.new_tokens, self.lengths, np.arange(sequences)
         self.batch = RaggedBatch(*(each.astype(np.int32) for each in lists))
+        self.table = np.arange(self.pages, dtype=np.int32).reshape(sequences, -1)
 
     def measure(self) -> compiler.Cost:
         backend = backend_of(self.chip)
-        row = pool_row(self.kv_heads, HEAD_DIM, self.kv_dtype, backend)
+        row = backend.cache_row(self.kv_heads, HEAD_DIM, self.kv_dtype)
         shape = (LAYERS, self.pages, self.page_size, row.width)
 
-        def run(queries: Any, keys: Any, values: Any, pool: Any, layer: Any, batch: RaggedBatch) -> Any:
-            writes = plan_writes(batch, self.tokens, array(shape, pool.dtype), backend)
-            return paged_attention(queries, keys, values, pool, layer, batch, writes, backend, scale=0.1)
+        def run(queries: Any, keys: Any, values: Any, pool: Any, layer: Any, batch: RaggedBatch, table: Any) -> Any:
+            attention = PagedAttention(None, *self.queries.shape[1:], scale=0.1)
+            metadata = attention.prepare(array(shape, pool.dtype), batch, table, self.tokens, backend)
+            return attention(queries, keys, values, pool, layer, metadata, backend)
 
+        table = np.pad(self.table, [(0, 0), (0, -self.table.shape[1] % backend.block_table_alignment)])[:, None]
         pool, layer = array(shape, row.dtype), np.array(1, np.int32)
         return compiler.measure(
-            self.chip, run, self.queries, self.keys, self.keys, pool, layer, self.batch, donated=(3,)
+            self.chip, run, self.queries, self.keys, self.keys, pool, layer, self.batch, table, donated=(3,)
         )
 
 

@@ -9,16 +9,16 @@ import jax
 import pytest
 from full_size import AWQ, BLOCK_FP8, DEPLOYMENTS, FP8, GB, GLM_AIR, GRANITE_HEADS, INT8, QWEN3_30B, QWEN3_VL, plan_for
 
-from tpu_serve.backends.backend import choose_backend
+from tpu_serve.backends import choose_backend
+from tpu_serve.operands.epilogue import SWIGLU
 from tpu_serve.operands.weight import Weight, weights_in
-from tpu_serve.ops.experts import routed_experts
 from tpu_serve.planning.compiling import compile_programs, encoder_programs, head_programs, step_programs
 from tpu_serve.planning.report import describe, summary
 from tpu_serve.planning.targets import Target
 from tpu_serve.runner.handoff import compile_relay, crosses_hosts
-from tpu_serve.runner.self_check import trials
+from tpu_serve.runner.self_check import checks_of, compile_check
 from tpu_serve.runner.step import compile_step
-from tpu_serve.sharding.mesh import bytes_per_device, local_part
+from tpu_serve.sharding.mesh import bytes_per_device, local_shards
 
 pytestmark = pytest.mark.tpu
 
@@ -46,16 +46,16 @@ def checked(plan, programs):
 
 
 def assert_no_stack_is_copied(stage, text):
-    """Nothing but the write makes a stack of matrices, scales or pages: not even in VMEM, which scratch leaves out."""
-    stacks = jax.tree.leaves((weights_in(stage.weights.blocks), stage.state.pool))
-    shapes = "|".join(",".join(map(str, local_part(stack).shape)) for stack in stacks if len(stack) > 1)
+    """Only write_kv may produce a whole weight stack or KV cache, even in VMEM, which scratch does not count."""
+    stacks = jax.tree.leaves((weights_in(stage.weights.stack), stage.state.caches))
+    shapes = "|".join(",".join(map(str, local_shards(stack).shape)) for stack in stacks if len(stack) > 1)
     stack = rf"%([a-z_-]+)[.\w]* = \w+\[(?:{shapes})\]\S* ([a-z-]+)\("
     makers = {name for name, kind in re.findall(stack, text) if kind not in ("parameter", "get-tuple-element")}
     assert makers == {"write_kv"}
 
 
 def collectives_of_each_layer(text):
-    """For each loop whose body has the attention kernel, the collectives there and in all that it calls."""
+    """Counts the collectives in each loop whose body has the attention kernel, including in all that it calls."""
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*{\n((?:  .*\n)*)}", text, re.MULTILINE))
 
     def within(name):
@@ -67,7 +67,7 @@ def collectives_of_each_layer(text):
 
 
 def layers_only(folder, target, quantization, bucket, model=(), devices=4, **settings):
-    """The plan, the text and the scratch of a step."""
+    """Compiles a step without the LM head, and returns the plan, the program's text and its scratch bytes."""
     plan = plan_for(folder, QWEN3_30B | dict(model), quantization, target, settings, tensor_parallel_size=devices)
     (stage,) = plan.stages
     stage = replace(stage, weights=stage.weights.replace(head=None), state=stage.state._replace(sampler=None))
@@ -76,7 +76,7 @@ def layers_only(folder, target, quantization, bucket, model=(), devices=4, **set
     assert memory.alias_size_in_bytes >= bytes_per_device(stage.state)
     assert memory.argument_size_in_bytes == pytest.approx(bytes_per_device((stage.weights, stage.state)), rel=0.01)
     assert memory.temp_size_in_bytes < stage.scratch_bytes
-    if plan.backend.kernels == "pallas":
+    if plan.backend.implementation("write_kv").is_pallas:
         assert_no_stack_is_copied(stage, text)
     return plan, text, memory.temp_size_in_bytes
 
@@ -116,6 +116,7 @@ def test_the_five_deployments(tmp_path, name, bucket, arithmetic, most_gb):
     if report.tensor_parallel_size > 1:
         assert collectives_of_each_layer(texts[0]) == [{"all-reduce": 2}]
         gathered = re.findall(r"= \(?\w+\[([\d,]*)\].* all-gather(?:-start)?\(", texts[0] + texts[-1])
+        assert gathered  # sampling gathers each device's best token
         assert all(int(size) <= 256 * report.tensor_parallel_size for shape in gathered for size in shape.split(","))
 
 
@@ -128,12 +129,12 @@ def test_the_five_deployments_with_the_xla_kernels(tmp_path, name):
 
 
 @pytest.mark.parametrize(("kind", "settings"), [(AWQ, {}), (INT8, dict(devices=1, block_size=256))])
-def test_the_xla_kernels_copy_neither_narrow_stacks_nor_a_pool_of_large_pages(tmp_path, kind, settings):
+def test_the_xla_kernels_copy_neither_narrow_stacks_nor_a_cache_of_large_blocks(tmp_path, kind, settings):
     *_, scratch = layers_only(tmp_path, V6E, kind, 16, dict(num_hidden_layers=24), kernels="xla", **settings)
     assert scratch < GB // 5  # the smallest stack of experts is 0.45 GB
 
 
-def test_a_layer_with_shared_and_split_experts_still_has_two_sums(tmp_path):
+def test_a_layer_with_shared_and_split_experts_still_has_two_all_reduces(tmp_path):
     plan, text, _ = layers_only(tmp_path, V7X, BLOCK_FP8, 16, GLM_AIR, enable_expert_parallel=False)
     assert bytes_per_device(plan.stages[0].weights) * 4 < 125 * GB  # an expert's 11 blocks are padded to 12
     assert collectives_of_each_layer(text) == [{"all-reduce": 2}]
@@ -151,8 +152,10 @@ def test_the_self_check_and_a_handoff_between_hosts_compile(tmp_path):
     plan = plan_for(tmp_path, QWEN3_30B, FP8, "v6e:4x4", dict(tensor_parallel_size=8, pipeline_parallel_size=2))
     assert crosses_hosts(plan, 1)
     assert Counter(re.findall(COLLECTIVE, compile_relay(plan, 1, 2048).as_text())) == {"collective-permute": 1}
-    for trial in [trial for trial in trials(plan) if re.search("attention|experts", trial.name)]:
-        assert "tpu_custom_call" in trial.compile(plan.hardware.devices[0]).as_text()
+    checks = [check for check in checks_of(plan) if re.search("attention|experts", check.name)]
+    assert {check.name.split()[0] for check in checks} == {"paged_attention", "routed_experts"}
+    for check in checks:
+        assert "tpu_custom_call" in compile_check(check, plan.hardware.devices[0]).as_text()
 
 
 @pytest.mark.parametrize(
@@ -170,7 +173,7 @@ def test_the_largest_step_compiles_for_the_other_chips_and_types(tmp_path, targe
 
 
 @pytest.mark.parametrize(("target", "kind"), [(V5E, INT8), (V6E, FP8), (V7X, FP8)])
-def test_scratch_grows_with_neither_depth_nor_pool(tmp_path, target, kind):
+def test_scratch_grows_with_neither_depth_nor_cache(tmp_path, target, kind):
     assert_scratch_is_flat(tmp_path, target, kind, "auto")
 
 
@@ -220,7 +223,7 @@ def test_each_format_compiles_for_a_layers_experts(target, dtype, block, has_zer
         return Weight(values, scales, scales if has_zeros else None, scheme, array("int32"))
 
     routes = array("int32", 256, 8), array("float32", 256, 8)
-    experts = jax.jit(partial(routed_experts, backend=backend, rows_per_group=16))
+    experts = jax.jit(partial(backend.routed_experts, epilogue=SWIGLU, rows_per_group=16))
     program = experts.lower(array("bfloat16", 256, 2048), weight(2048, 1536), weight(768, 2048), *routes).compile()
     assert program.as_text().count('"tpu_custom_call"') == 1
     assert program.memory_analysis().temp_size_in_bytes < 4 * 10**6  # less than the smallest stack of scales

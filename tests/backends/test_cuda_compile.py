@@ -4,18 +4,24 @@ import re
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import pytest
 from full_size import AWQ, BLOCK_FP8, FP8, GB, GRANITE_HEADS, INT8, ON_GPUS, QWEN3_30B, plan_for
 
+from tpu_serve.backends import xla
+from tpu_serve.backends.gpu import GpuBackend
+from tpu_serve.backends.reference import REFERENCES
 from tpu_serve.devices.cards import CARDS
-from tpu_serve.layers.routers import SoftmaxRouter
-from tpu_serve.operands.weight import weights_in
+from tpu_serve.layers.feed_forward import SoftmaxRouter
+from tpu_serve.operands.epilogue import SWIGLU
+from tpu_serve.operands.weight import Weight, weights_in
+from tpu_serve.ops.operation import Check
 from tpu_serve.planning.compiling import GPU_CALL, compile_programs, encoder_programs, head_programs, step_programs
 from tpu_serve.planning.report import describe
 from tpu_serve.planning.targets import Target
-from tpu_serve.runner.self_check import trials
+from tpu_serve.runner.self_check import checks_of, compile_check
 from tpu_serve.runner.step import compile_step
-from tpu_serve.sharding.mesh import bytes_per_device, local_part
+from tpu_serve.sharding.mesh import bytes_per_device, local_shards
 
 pytestmark = pytest.mark.cuda
 KERNELS = ["grouped_matmul", "paged_attention", "sort_by_group"]
@@ -26,25 +32,25 @@ def kernels_in(text):
 
 
 def kernels_but_quantizing(stage):
-    routers = [getattr(stack.feed_forward, "router", None) for stack in stage.weights.blocks]
+    routers = [getattr(stack.feed_forward, "router", None) for stack in stage.weights.stack.kinds]
     return sorted(KERNELS + ["softmax_top_k"] * any(isinstance(router, SoftmaxRouter) for router in routers))
 
 
 def kernels_for(stage, card):
-    schemes = [weight.scheme for weight in weights_in(stage.weights.blocks)]
+    schemes = [weight.scheme for weight in weights_in(stage.weights.stack)]
     quantizes = any(scheme.quantize_activations and scheme.dtype in card.fast_8bit for scheme in schemes)
     return sorted(kernels_but_quantizing(stage) + ["quantize_rows"] * quantizes)
 
 
 def least_copy(stage):
-    """The bytes of the smallest thing that must not be copied: one layer of the pool, or of a stack of experts."""
-    experts = [weight.values for weight in weights_in(stage.weights.blocks) if weight.groups > 1]
-    return min(bytes_per_device(stack) // len(stack) for stack in (*experts, stage.state.pool))
+    """The bytes of the smallest thing that must not be copied: one layer of the KV cache, or of a stack of experts."""
+    experts = [weight.values for weight in weights_in(stage.weights.stack) if weight.groups > 1]
+    return min(bytes_per_device(stack) // len(stack) for stack in (*experts, *stage.state.caches.values()))
 
 
 def assert_only_the_write_makes_a_stack(stage, text):
-    stacks = [weight.values for weight in weights_in(stage.weights.blocks)] + [stage.state.pool]
-    shapes = "|".join(",".join(map(str, local_part(stack).shape)) for stack in stacks)
+    stacks = [weight.values for weight in weights_in(stage.weights.stack)] + [*stage.state.caches.values()]
+    shapes = "|".join(",".join(map(str, local_shards(stack).shape)) for stack in stacks)
     makers = set(re.findall(rf"%([a-z_-]+)[.\w]* = \w+\[(?:{shapes})\]\S* ([a-z-]+)\(", text))
     free = ("parameter", "get-tuple-element", "bitcast")
     made = [name for name, kind in makers if kind not in free]
@@ -61,7 +67,7 @@ def test_the_smallest_and_the_largest_step(tmp_path, name):
             program = compile_step(plan, stage, bucket)
             memory, text = program.memory_analysis(), program.as_text()
             assert kernels_in(text) == kernels_for(stage, plan.backend.card)
-            assert memory.alias_size_in_bytes >= bytes_per_device(stage.state.pool)
+            assert memory.alias_size_in_bytes >= bytes_per_device(stage.state.caches)
             assert memory.temp_size_in_bytes < expected.scratch
             assert_only_the_write_makes_a_stack(stage, text)
             if bucket == plan.limits.buckets[0]:  # where activations are too small to hide a copy
@@ -116,21 +122,31 @@ def test_the_xla_kernels_take_one_expert_at_a_time(tmp_path, target, kind):
     assert program.memory_analysis().temp_size_in_bytes < min(least_copy(stage), GB // 10)
 
 
-def test_the_reference_rounds_activations_to_fp8_as_the_kernel_does(tmp_path):
+@pytest.mark.parametrize("implementations", [(), xla.IMPLEMENTATIONS, REFERENCES], ids=["kernel", "xla", "reference"])
+def test_every_implementation_rounds_activations_to_fp8(implementations):
     """XLA drops a narrowing and a widening that meet in one fusion, as they do at these widths."""
-    model = QWEN3_30B | dict(hidden_size=96, moe_intermediate_size=42, num_hidden_layers=2)
-    plan = plan_for(tmp_path, model, FP8, "h100:1", dict(quantize_activations=True, dtype="float32"))
-    trial = next(trial for trial in trials(plan) if "gated" in trial.name and "300 rows" in trial.name)
-    text = trial.compile(plan.hardware.devices[0]).as_text()
-    assert len(set(re.findall(r"= f8e4m3fn\[(\d+),96\]\S* convert\(", text))) == 2  # all rows, and a tile of them
+    hardware = Target.parse("h100:1").for_compiler()
+    backend = GpuBackend("gpu", card=hardware.card).preferring(*implementations)
+    values, scales = jnp.zeros((2, 4, 84, 96), "float8_e4m3fn"), jnp.zeros((2, 4, 84, 1))
+    like = Weight(values, scales, None, backend.scheme("float8_e4m3fn", quantize_activations=True))
+
+    def multiply(key):
+        x, weight = jax.random.normal(key, (307, 96)), like.randomized(key, 2, 4).replace(layer=jnp.int32(1))
+        x, weight, sizes = jax.lax.optimization_barrier((x, weight, jnp.array([9, 0, 290, 1])))
+        return backend.grouped_matmul(x, weight, sizes, epilogue=SWIGLU, rows_per_group=217)
+
+    text = compile_check(Check("rounding", multiply), hardware.devices[0]).as_text()
+    assert re.search(r"= f8e4m3fn\[(307|217),96\]\S* convert\(", text)  # all rows, or a tile of them
 
 
 @pytest.mark.parametrize(("kind", "target", "devices"), [(FP8, "h100:4", 4), (None, "h100:1", 1)])
 def test_the_self_check_needs_no_more_than_the_model(tmp_path, kind, target, devices):
     plan = plan_for(tmp_path, QWEN3_30B, kind, target, dict(tensor_parallel_size=devices))
     memory = describe(plan).bytes_per_device
-    for trial in trials(plan):
-        program = trial.compile(plan.hardware.devices[0])
+    checks = checks_of(plan)
+    assert checks
+    for check in checks:
+        program = compile_check(check, plan.hardware.devices[0])
         assert GPU_CALL.findall(program.as_text())
         assert program.memory_analysis().temp_size_in_bytes < max(memory.weights, min(memory.kv_cache, 10 * GB))
 

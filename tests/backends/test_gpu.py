@@ -13,19 +13,19 @@ from models.test_models import CHECKPOINTS, EXACT
 from runner.test_self_check import NARROW
 
 from backends.test_cuda_compile import kernels_but_quantizing
-from tpu_serve import ConfigError
-from tpu_serve.backends import backend
+from tpu_serve import ConfigError, backends
+from tpu_serve.backends.xla import XlaBackend
 from tpu_serve.config import engine_config
 from tpu_serve.devices.cards import CARDS
 from tpu_serve.devices.hardware import find_hardware
 from tpu_serve.pallas_kernels.gpu import grouped_matmul, softmax_top_k, sort_by_group
-from tpu_serve.planning import targets as gpu_targets
+from tpu_serve.planning import targets
 from tpu_serve.planning.forecast import forecast
 from tpu_serve.planning.report import describe
 from tpu_serve.planning.targets import Target
-from tpu_serve.runner.head import trace_draw, trace_score
+from tpu_serve.runner.head import trace_prompt_logprobs, trace_sample
 from tpu_serve.runner.hosts import group as hosts
-from tpu_serve.runner.self_check import check_kernels, run_trials, trials
+from tpu_serve.runner.self_check import check_kernels, checks_of, run_checks
 from tpu_serve.runner.step import trace_step
 
 
@@ -85,10 +85,10 @@ def test_the_self_check_names_a_wrong_sort(tmp_path, monkeypatch):
     monkeypatch.setattr(sort_by_group, "sort_by_group", off_by_a_row)
     plan = plan_for(tmp_path, NARROW, None, cpu_as("h100"), {})
     with pytest.raises(ConfigError, match="kernel sort_by_group is wrong"):
-        run_trials([trial for trial in trials(plan) if "sort" in trial.name], plan.hardware.devices[0])
+        run_checks([check for check in checks_of(plan) if "sort" in check.name], plan.hardware.devices[0])
 
 
-@pytest.mark.parametrize("wrong", [0, 1], ids=["shares", "experts"])
+@pytest.mark.parametrize("wrong", [0, 1], ids=["weights", "experts"])
 def test_the_self_check_names_a_wrong_router(tmp_path, monkeypatch, wrong):
     def one_reversed(*args, real=softmax_top_k.softmax_top_k, **options):
         return [result[:, ::-1] if index == wrong else result for index, result in enumerate(real(*args, **options))]
@@ -96,7 +96,7 @@ def test_the_self_check_names_a_wrong_router(tmp_path, monkeypatch, wrong):
     monkeypatch.setattr(softmax_top_k, "softmax_top_k", one_reversed)
     plan = plan_for(tmp_path, NARROW, None, cpu_as("h100"), {})
     with pytest.raises(ConfigError, match="kernel softmax_top_k is wrong"):
-        run_trials([trial for trial in trials(plan) if "top_k" in trial.name], plan.hardware.devices[0])
+        run_checks([check for check in checks_of(plan) if "top_k" in check.name], plan.hardware.devices[0])
 
 
 def test_the_self_check_tries_the_tiles_of_the_smallest_and_the_largest_step(tmp_path, monkeypatch):
@@ -113,8 +113,8 @@ def test_the_self_check_tries_the_tiles_of_the_smallest_and_the_largest_step(tmp
         trace_step(plan, plan.stages[0], bucket)
     in_steps = used.copy()
     used.clear()
-    for trial in trials(plan):
-        jax.eval_shape(trial.run, jax.random.key(0))
+    for check in checks_of(plan):
+        jax.eval_shape(check.run, jax.random.key(0))
     assert {tiling.splits for tiling in in_steps} == {1, 4} and len(in_steps) > 3 and in_steps <= used
 
 
@@ -134,13 +134,13 @@ def test_the_whole_step_lowers_for_cuda(tmp_path, name):
     assert plan.fits
     for stage, bucket in [(plan.stages[0], plan.limits.buckets[0]), (plan.stages[-1], plan.limits.buckets[-1])]:
         assert_lowers(plan, stage, bucket)
-    for program in (trace_draw(plan, plan.limits.draw_chunks[-1]), trace_score(plan)):
+    for program in (trace_sample(plan, plan.limits.sample_buckets[-1]), trace_prompt_logprobs(plan)):
         assert "xla.gpu.triton" in program.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_a_lone_stream_has_a_bucket_among_the_twelve_programs(tmp_path):
     limits = plan_for(tmp_path, QWEN3_30B, FP8, absent("h100:1"), {}).limits
-    assert limits.buckets[:2] == (2, 32) and len(limits.buckets) + len(limits.draw_chunks) + 1 == 12
+    assert limits.buckets[:2] == (2, 32) and len(limits.buckets) + len(limits.sample_buckets) + 1 == 12
 
 
 def test_no_bytes_overflow_an_offset_at_an_odd_width_or_in_a_huge_step(tmp_path):
@@ -185,15 +185,15 @@ def test_too_few_cards_get_the_least_that_would_do(tmp_path):
 
 
 def test_compiling_without_the_compiler_names_the_extra(monkeypatch):
-    monkeypatch.setattr(gpu_targets, "has_plugin", lambda: False)
+    monkeypatch.setattr(targets, "has_plugin", lambda: False)
     with pytest.raises(ConfigError, match=r"tpu-serve\[cuda\]"):
         Target.parse("h100:1").for_compiler()
 
 
 def test_every_device_has_a_back_end(monkeypatch, caplog):
-    assert backend.choose_backend("auto", "gpu", "AMD Instinct MI300X").kernels == "xla"
-    monkeypatch.setattr(backend, "TRITON", "jax.experimental.pallas.removed")
-    assert backend.choose_backend("auto", "gpu", "H100", CARDS["h100"]).kernels == "xla"
+    assert backends.choose_backend("auto", "gpu", "AMD Instinct MI300X") == XlaBackend("gpu")
+    monkeypatch.setattr(backends, "TRITON", "jax.experimental.pallas.removed")
+    assert backends.choose_backend("auto", "gpu", "H100", CARDS["h100"]) == XlaBackend("gpu", card=CARDS["h100"])
     assert "no Pallas kernels for AMD Instinct MI300X" in caplog.text and "no Triton back end" in caplog.text
     with pytest.raises(ConfigError, match="no Pallas kernels for Tesla T4; use kernels='auto'"):
-        backend.choose_backend("pallas", "gpu", "Tesla T4", CARDS["t4"])
+        backends.choose_backend("pallas", "gpu", "Tesla T4", CARDS["t4"])

@@ -6,7 +6,7 @@ import pytest
 from full_size import AWQ, DEPLOYMENTS, FP8, INT8, QWEN3_30B, absent, plan_for
 
 from backends.test_compile import KERNELS, assert_scratch_is_flat
-from tpu_serve.runner.head import trace_draw, trace_score
+from tpu_serve.runner.head import trace_prompt_logprobs, trace_sample
 from tpu_serve.runner.step import trace_step
 
 CASES = DEPLOYMENTS | {
@@ -31,11 +31,11 @@ def test_the_whole_step_lowers_for_tpus(tmp_path, name):
 def test_a_stage_has_twelve_programs_and_sampling_sorts_nothing(tmp_path):
     model, quantization, target, settings = DEPLOYMENTS["qwen3 235b"]
     plan = plan_for(tmp_path, model, quantization, absent(target), settings)
-    assert len(plan.limits.buckets) + len(plan.limits.draw_chunks) + 1 <= 12
-    for text in map(lowered, (trace_draw(plan, plan.limits.draw_chunks[-1]), trace_score(plan))):
+    assert len(plan.limits.buckets) + len(plan.limits.sample_buckets) + 1 <= 12
+    for text in map(lowered, (trace_sample(plan, plan.limits.sample_buckets[-1]), trace_prompt_logprobs(plan))):
         assert "grouped_matmul" in text and "stablehlo.sort" not in text
 
 
 @pytest.mark.parametrize(("kind", "kernels"), [(FP8, "auto"), (INT8, "auto"), (None, "auto"), (FP8, "xla")])
-def test_on_a_cpu_scratch_grows_with_neither_depth_nor_pool(tmp_path, kind, kernels):
+def test_on_a_cpu_scratch_grows_with_neither_depth_nor_cache(tmp_path, kind, kernels):
     assert_scratch_is_flat(tmp_path, "cpu", kind, kernels)

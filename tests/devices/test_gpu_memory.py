@@ -100,7 +100,7 @@ def taken(plan):
 
 
 @pytest.mark.parametrize("utilization", [0.5, 0.9, 0.95])
-def test_the_pool_fills_what_jax_is_told_to_take(host, plan, utilization):
+def test_the_kv_cache_fills_what_jax_is_told_to_take(host, plan, utilization):
     machine = host(79.5, 3)  # the second card is another's, and not needed
     made = plan(gpu_memory_utilization=utilization)
     assert taken(made) == utilization * TOTAL == machine.stats[0]["bytes_limit"]
@@ -169,7 +169,7 @@ def test_steps_that_overlap_are_dispatched_without_holding_the_host(host, plan, 
 
 def test_nothing_starts_jax_before_its_share_is_set(qwen):
     program = (
-        "import sys, jax; from tpu_serve import LLM; from tpu_serve.sharding import hardware\n"
+        "import sys, jax; from tpu_serve import LLM; from tpu_serve.devices import hardware\n"
         "def too_late_once_started(*_): jax.config.update('jax_num_cpu_devices', 3); sys.exit(jax.device_count())\n"
         "hardware.opening_gpus = too_late_once_started\n"
         "LLM(sys.argv[1])"
@@ -202,7 +202,7 @@ def test_an_unused_gpu_gets_one_line_unless_the_cpu_was_chosen(tmp_path, platfor
     (tmp_path / "nvidia0").touch()
     program = (
         "import sys, pathlib; sys.modules['libtpu'] = None\n"
-        "from tpu_serve.config import EngineConfig; from tpu_serve.sharding import gpus, hardware\n"
+        "from tpu_serve.config import EngineConfig; from tpu_serve.devices import gpus, hardware\n"
         "gpus.DEVICE_FILES, gpus.has_plugin = pathlib.Path(sys.argv[1]), lambda: False\n"
         "for _ in range(2): hardware.find_hardware(EngineConfig())"
     )

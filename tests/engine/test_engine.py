@@ -38,7 +38,7 @@ def answer(qwen):
 
 @pytest.fixture(scope="module")
 def cramped(qwen):
-    """Its pool holds 100 tokens, in pages of 4."""
+    """Its cache holds 100 tokens, in blocks of 4."""
     return qwen.llm(max_model_len=80, block_size=4, kv_cache_memory_bytes=100 * 2 * 256 * 4)
 
 
@@ -56,7 +56,7 @@ def test_chunked_and_from_the_prefix_cache(qwen, answer):
     assert tokens_of([chunked, cached]) == [answer, answer]
     assert (chunked.num_cached_tokens, cached.num_cached_tokens) == (0, 32)
 
-    # Generated tokens are cached too, but a prompt that fills its pages must still compute its last token.
+    # Generated tokens are cached too, but a prompt that fills its blocks must still compute its last token.
     longer = run(llm, [PROMPT + answer[:19]], max_tokens=5)[0]
     assert (longer.num_cached_tokens, longer.outputs[0].token_ids) == (48, answer[19:])
     assert run(llm, [[PROMPT[0] + 1, *PROMPT[1:]]])[0].num_cached_tokens == 0
@@ -146,7 +146,7 @@ def test_a_paused_stream_loses_nothing(llm, answer):
     assert streamed_tokens([first, *stream]) == answer
 
 
-def test_an_abandoned_stream_frees_its_pages(llm):
+def test_an_abandoned_stream_frees_its_blocks(llm):
     stream = llm.stream({"prompt_token_ids": PROMPT}, greedy(80))
     next(stream)
     del stream
@@ -163,7 +163,7 @@ def test_inside_a_running_event_loop_and_from_threads(llm, answer):
 
 
 @pytest.mark.parametrize(("state_consumed", "stages"), [(False, 1), (True, 2)])
-def test_an_interrupt_leaves_no_unwritten_page_in_the_cache(qwen, answer, monkeypatch, state_consumed, stages):
+def test_an_interrupt_leaves_no_unwritten_block_in_the_cache(qwen, answer, monkeypatch, state_consumed, stages):
     llm = qwen.llm(pipeline_parallel_size=stages)
     bystander = llm.stream({"prompt_token_ids": OTHERS[0]}, greedy())
     first = next(bystander)
@@ -174,7 +174,7 @@ def test_an_interrupt_leaves_no_unwritten_page_in_the_cache(qwen, answer, monkey
         if next(steps, None) is not None:
             return real_run(*step)
         if state_consumed:
-            runner.pipeline.stages[-1].state.pool.delete()
+            runner.worker.stages[-1].state.caches.popitem()[1].delete()
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -238,6 +238,6 @@ def test_progress_bars(qwen, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_max_model_len_shrinks_to_the_pool_and_says_so(qwen, caplog):
+def test_max_model_len_shrinks_to_the_cache_and_says_so(qwen, caplog):
     qwen.llm(max_model_len=None, kv_cache_memory_bytes=70 * 2 * 256 * 4)
     assert "max_model_len is 64, not the model's 512" in caplog.text

@@ -15,7 +15,7 @@ from tiny import END, random_prompt, run
 from engine.test_images import expected, noise
 from tpu_serve import ConfigError, SamplingParams, StructuredOutputsParams
 from tpu_serve.config import SpeculativeConfig, engine_config
-from tpu_serve.engine.drafts import Lookup
+from tpu_serve.engine.speculation import NgramProposer
 
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=3)
 # A random model does not repeat itself. Held to three letters it does, in part: drafts are both kept and rejected.
@@ -27,9 +27,9 @@ PENALTIES = dict(repetition_penalty=1.1, frequency_penalty=0.6, presence_penalty
 
 @pytest.fixture(scope="module")
 def drafting(qwen):
-    """Its pool holds 100 tokens, in pages of 4, and its vocabulary is split."""
-    pool = dict(block_size=4, kv_cache_memory_bytes=100 * 2 * 128 * 4)
-    return qwen.llm(speculative_config=NGRAM, max_model_len=80, tensor_parallel_size=2, async_scheduling=True, **pool)
+    """Its cache holds 100 tokens, in blocks of 4, and its vocabulary is split."""
+    cache = dict(block_size=4, kv_cache_memory_bytes=100 * 2 * 128 * 4)
+    return qwen.llm(speculative_config=NGRAM, max_model_len=80, tensor_parallel_size=2, async_scheduling=True, **cache)
 
 
 def assert_same(drafting, plain, prompts, **params):
@@ -50,7 +50,7 @@ def assert_same(drafting, plain, prompts, **params):
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 4), st.integers(0, 4), st.integers(1, 6))
 def test_the_lookup_takes_the_first_place_of_the_longest_ending(tokens, shortest, more, most):
     sizes = dict(prompt_lookup_min=shortest, prompt_lookup_max=shortest + more)
-    lookup = Lookup(SpeculativeConfig(method="ngram", num_speculative_tokens=most, **sizes))
+    lookup = NgramProposer(SpeculativeConfig(method="ngram", num_speculative_tokens=most, **sizes))
     for known in (tokens[:end] for end in range(1, len(tokens) + 1, 2)):
         drafts = (
             known[place : place + most]
@@ -58,7 +58,7 @@ def test_the_lookup_takes_the_first_place_of_the_longest_ending(tokens, shortest
             for place in range(size, len(known))
             if known[place - size : place] == known[-size:]
         )
-        assert lookup.draft(known) == next(drafts, [])
+        assert lookup.propose(known) == next(drafts, [])
 
 
 @pytest.mark.parametrize(
@@ -97,13 +97,13 @@ def test_samples_have_the_models_distribution(qwen, drafting):
 
 
 def test_with_stages_and_preemption_in_flight(qwen, llm):
-    pool = dict(max_model_len=80, block_size=4, kv_cache_memory_bytes=100 * 256 * 4)
-    staged = qwen.llm(speculative_config=NGRAM, pipeline_parallel_size=2, **pool)
+    cache = dict(max_model_len=80, block_size=4, kv_cache_memory_bytes=100 * 256 * 4)
+    staged = qwen.llm(speculative_config=NGRAM, pipeline_parallel_size=2, **cache)
     assert_same(staged, llm, PROMPTS, **ASKED | PENALTIES)
     assert staged._engine.scheduler.preemptions
 
 
-def test_cached_pages_hold_what_was_accepted(qwen, drafting):
+def test_cached_blocks_hold_what_was_accepted(qwen, drafting):
     tokens = PROMPTS[3] + run(drafting, [PROMPTS[3]], max_tokens=40, logit_bias=LETTERS)[0].outputs[0].token_ids
     (again,) = run(drafting, [tokens], max_tokens=1, logprobs=0)
     assert again.num_cached_tokens == 48

@@ -78,5 +78,5 @@ def test_a_token_takes_half_with_one_kv_head_a_device(tmp_path):
         plan_for(tmp_path, QWEN3_30B, FP8, absent("v6e:2x2"), dict(tensor_parallel_size=4, kv_cache_dtype=dtype))
         for dtype in ("auto", "fp8")
     )
-    assert bytes_per_device(narrow.stages[0].state.pool) == narrow.cache_size.tokens * 48 * 2 * 128
+    assert bytes_per_device(narrow.stages[0].state.caches) == narrow.cache_size.tokens * 48 * 2 * 128
     assert narrow.cache_size.tokens == pytest.approx(2 * wide.cache_size.tokens, rel=1e-3)

@@ -4,12 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from tpu_serve.operands.ragged import RaggedBatch
-from tpu_serve.ops.attention import paged_attention, plan_writes
-from tpu_serve.ops.pool import pool_row
+from tpu_serve.operands.ragged import RaggedBatch, round_up
+from tpu_serve.ops.attention import PagedAttention
 
 LAYERS, LAYER, SCALE = 2, 1, 0.11
-# (tokens in the pool, new tokens) of each sequence, and the padded token axis
+# (tokens in the cache, new tokens) of each sequence, and the padded token axis
 BATCHES = {
     "mixed": ([(40, 1), (0, 37), (15, 1), (16, 1), (21, 60), (7, 3)], 112),
     "decodes": ([(n, 1) for n in (0, 1, 15, 16, 17, 31, 32, 90, 5)], 16),
@@ -28,44 +27,55 @@ def softmax_attention(queries, keys, values):
     return np.einsum("thgs,shd->thgd", weights / weights.sum(-1, keepdims=True), values.astype(float))
 
 
-def check(backend, sequences, tokens, *, kv_heads=2, group=8, head_dim=64, page_size=16, dtype="float32", sick=None):
+def attend(backend, queries, keys, values, cache, batch, table, cache_scales=None):
+    """Runs one layer. `table` has a row for each sequence of the batch, and the slots are in the opposite order."""
+    attention, (offsets, lengths) = PagedAttention(cache_scales, *queries.shape[1:], SCALE), batch
+    slots = np.where(lengths > 0, np.arange(len(table), 0, -1), 0).astype(np.int32)
+    padding = round_up(table.shape[1], backend.block_table_alignment) - table.shape[1]
+    by_slot = np.pad(table[::-1], [(1, 0), (0, padding)], mode="edge")[:, None]
+
+    @jax.jit
+    def run(queries, keys, values, cache, layer, batch, table):
+        metadata = attention.prepare(cache, batch, table, len(queries), backend)
+        return attention(queries, keys, values, cache, layer, metadata, backend)
+
+    return run(queries, keys, values, cache, np.int32(LAYER), RaggedBatch(offsets, lengths, slots), by_slot)
+
+
+def check(
+    backend, sequences, tokens, *, kv_heads=2, group=8, head_dim=64, block_size=16, dtype="float32", with_nan=None
+):
     rng = np.random.default_rng(0)
     counts, lengths = [new for _, new in sequences], [old + new for old, new in sequences]
     offsets = np.cumsum([0, *counts, 0, 0], dtype=np.int32)  # two sequences are unused
-    page_counts = [-(-length // page_size) for length in lengths]
-    free = list(rng.permutation(sum(page_counts) + 2))
-    table = np.full((len(sequences) + 2, max(page_counts) + 1), free.pop(), np.int32)
+    block_counts = [-(-length // block_size) for length in lengths]
+    free = list(rng.permutation(sum(block_counts) + 2))
+    table = np.full((len(sequences) + 2, max(block_counts) + 1), free.pop(), np.int32)
 
-    # NaN lies in unused pages, in the unused rows of used pages, in other layers and in padding tokens.
-    width = pool_row(kv_heads, head_dim, dtype, backend).width
-    before = np.full((LAYERS, sum(page_counts) + 2, page_size, kv_heads, width // kv_heads), np.nan, dtype)
+    # NaN lies in unused blocks, in the unused rows of used blocks, in other layers and in padding tokens.
+    width = backend.cache_row(kv_heads, head_dim, dtype).width
+    before = np.full((LAYERS, sum(block_counts) + 2, block_size, kv_heads, width // kv_heads), np.nan, dtype)
     after = before.copy()
     queries = np.full((tokens, kv_heads, group, head_dim), np.nan, dtype)
     keys, values = np.full((2, tokens, kv_heads, head_dim), np.nan, dtype)
     want = []
     for i, (old, new) in enumerate(sequences):
-        table[i, : page_counts[i]] = [free.pop() for _ in range(page_counts[i])]
-        k, v = (rng.normal(size=(2, old + new, kv_heads, head_dim)) * (np.nan if i == sick else 1)).astype(dtype)
+        table[i, : block_counts[i]] = [free.pop() for _ in range(block_counts[i])]
+        k, v = (rng.normal(size=(2, old + new, kv_heads, head_dim)) * (np.nan if i == with_nan else 1)).astype(dtype)
         span = slice(offsets[i], offsets[i + 1])
         queries[span], keys[span], values[span] = rng.normal(size=queries[span].shape) * 2, k[old:], v[old:]
         rows = np.pad(np.concatenate([k, v], -1), [(0, 0), (0, 0), (0, width // kv_heads - 2 * head_dim)])
-        page, row = np.divmod(np.arange(old + new), page_size)
-        after[LAYER, table[i, page], row] = rows
-        before[LAYER, table[i, page[:old]], row[:old]] = rows[:old]
+        block, row = np.divmod(np.arange(old + new), block_size)
+        after[LAYER, table[i, block], row] = rows
+        before[LAYER, table[i, block[:old]], row[:old]] = rows[:old]
         want.append(softmax_attention(queries[span], k, v))
 
-    batch = RaggedBatch(offsets, np.array([*lengths, 0, 0], np.int32), table)
-    pool = before.reshape(*before.shape[:3], width).view(backend.buffer_dtype(dtype))
-
-    @jax.jit
-    def run(queries, keys, values, pool, layer, batch):
-        writes = plan_writes(batch, tokens, pool, backend)
-        return paged_attention(queries, keys, values, pool, layer, batch, writes, backend, scale=SCALE)
-
-    got, pool = run(queries, keys, values, pool, np.int32(LAYER), batch)
+    batch = offsets, np.array([*lengths, 0, 0], np.int32)
+    cache = before.reshape(*before.shape[:3], width).view(backend.buffer_dtype(dtype))
+    got, cache = attend(backend, queries, keys, values, cache, batch, table)
     tolerance = 1e-5 if dtype == "float32" else 2e-2  # bfloat16 keeps 8 bits of outputs as large as 4
     np.testing.assert_allclose(np.asarray(got, float)[: sum(counts)], np.concatenate(want), rtol=0, atol=tolerance)
-    np.testing.assert_array_equal(np.asarray(pool).view(dtype).astype(float).reshape(after.shape), after.astype(float))
+    np.testing.assert_array_equal(np.asarray(cache).view(dtype).astype(float).reshape(after.shape), after.astype(float))
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -87,15 +97,15 @@ def test_head_shapes(backend, kv_heads, group, head_dim, dtype):
     check(backend, *BATCHES["mixed"], kv_heads=kv_heads, group=group, head_dim=head_dim, dtype=dtype)
 
 
-@pytest.mark.parametrize("page_size", [48, 1024])
-def test_page_sizes(backend, page_size):
-    check(backend, *BATCHES["several chunks"], kv_heads=1, page_size=page_size)
+@pytest.mark.parametrize("block_size", [48, 1024])
+def test_block_sizes(backend, block_size):
+    check(backend, *BATCHES["several chunks"], kv_heads=1, block_size=block_size)
 
 
-def test_several_blocks_and_tiles(backend):
-    """On a TPU. One sequence ends with a tile, and the next spans two; each crosses the end of a block."""
+def test_several_fetches_and_tiles(backend):
+    """On a TPU. One sequence ends with a tile, and the next spans two; each crosses the end of a fetch."""
     sequences = [(4096, 1), (4095, 1), (4090, 4), (4060, 58), (4030, 75), (2000, 1)]
-    check(backend, sequences, 144, kv_heads=1, group=16, page_size=512)
+    check(backend, sequences, 144, kv_heads=1, group=16, block_size=512)
 
 
 @pytest.mark.parametrize(("kv_heads", "head_dim", "dtype"), [(1, 128, "bfloat16"), (3, 64, "float32")])
@@ -108,28 +118,23 @@ def test_a_cache_in_fp8(backend, kv_heads, head_dim, dtype):
     each = scales[:, None, None, :, None]
     stored = np.clip(fresh / each, -448, 448).astype("float8_e4m3fn").astype(float) * each
 
-    row = pool_row(kv_heads, head_dim, "float8_e4m3fn", backend)
+    row = backend.cache_row(kv_heads, head_dim, "float8_e4m3fn")
     assert row.width * np.dtype(row.dtype).itemsize == kv_heads * 2 * head_dim
     leftovers = rng.integers(0, 256, (LAYERS, 6, 32, kv_heads * 2 * head_dim), np.uint8)  # with NaN among them
-    pool, table = leftovers.view(row.dtype), np.array([[4, 1, 0], [2, 5, 3]], np.int32)
-
-    @jax.jit
-    def run(queries, keys, values, pool, batch):
-        place = pool, np.int32(LAYER), batch, plan_writes(batch, len(queries), pool, backend)
-        return paged_attention(queries, keys, values, *place, backend, scale=SCALE, cache_scales=scales)
+    cache, table = leftovers.view(row.dtype), np.array([[4, 1, 0], [2, 5, 3]], np.int32)
 
     for starts, ends in ([0, 0], [44, 13]), ([44, 13], lengths):
         spans = [np.s_[i, start:end] for i, (start, end) in enumerate(zip(starts, ends, strict=True))]
         new = [np.concatenate([each[span] for span in spans] + [each[0]])[:64] for each in (queries, keys, values)]
         offsets = np.cumsum([0, *np.subtract(ends, starts)], dtype=np.int32)
-        got, pool = run(*new, pool, RaggedBatch(offsets, np.array(ends, np.int32), table))
+        got, cache = attend(backend, *new, cache, (offsets, np.array(ends, np.int32)), table, scales)
         want = [softmax_attention(queries[span], *stored[:, i, : ends[i]]) for i, span in enumerate(spans)]
         tolerance = 1e-5 if dtype == "float32" else 2e-2
         np.testing.assert_allclose(np.asarray(got, float)[: offsets[-1]], np.concatenate(want), rtol=0, atol=tolerance)
 
 
 def test_decodes_far_apart_in_length(backend):
-    """On a GPU they are split, and the short ones leave shares empty."""
+    """On a GPU they are split, and the short ones leave some splits empty."""
     check(backend, [(700, 1), (0, 1), (130, 1)], 4, head_dim=128, dtype="bfloat16")
 
 
@@ -137,6 +142,6 @@ def test_more_sequences_than_a_wave_of_writes(backend):
     check(backend, [(i % 3, 1) for i in range(131)], 144, kv_heads=1)
 
 
-@pytest.mark.parametrize("sick", [1, 2])
-def test_nan_in_one_sequence_reaches_no_other(backend, sick):
-    check(backend, *BATCHES["mixed"], sick=sick)
+@pytest.mark.parametrize("with_nan", [1, 2])
+def test_nan_in_one_sequence_reaches_no_other(backend, with_nan):
+    check(backend, *BATCHES["mixed"], with_nan=with_nan)

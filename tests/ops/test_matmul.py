@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tpu_serve.backends.backend import Backend
+from tpu_serve.backends.gpu import GpuBackend
 from tpu_serve.devices.cards import CARDS
+from tpu_serve.operands.epilogue import IDENTITY, SWIGLU, Epilogue
 from tpu_serve.operands.weight import Weight
-from tpu_serve.ops.matmul import grouped_matmul
 
 LAYERS, LAYER = 2, 1
 GROUPS = {
@@ -31,6 +31,15 @@ ARITHMETIC = [
     ("float8_e4m3fn", False),
     ("float8_e4m3fn", True),
 ]
+# Epilogues that no model has and no kernel knows of.
+CLAMPED = Epilogue("clamped", 2, lambda gate, up: jnp.minimum(gate, 0.5) * (jnp.clip(up, -0.5, 0.5) + 1))
+OF_THREE = Epilogue("of three", 3, lambda a, b, c: jnp.maximum(a, 0) * b + c)
+IN_NUMPY = {
+    IDENTITY: lambda y: y,
+    SWIGLU: lambda gate, up: gate / (1 + np.exp(-gate)) * up,
+    CLAMPED: lambda gate, up: np.minimum(gate, 0.5) * (np.clip(up, -0.5, 0.5) + 1),
+    OF_THREE: lambda a, b, c: np.maximum(a, 0) * b + c,
+}
 
 
 def random_weights(rng, dtype, shape, blocks, asymmetric):
@@ -61,7 +70,7 @@ def on_device(values, scales, zeros, backend, quantize_activations):
     return Weight(*jax.tree.map(jnp.asarray, arrays), scheme, jnp.int32(LAYER))
 
 
-def expected(x, values, scales, zeros, sizes, gated, quantize_activations):
+def expected(x, values, scales, zeros, sizes, epilogue, quantize_activations):
     x = x.astype(np.float32)[: sum(sizes)]
     if quantize_activations:
         limit = np.float32(127 if values.dtype == np.int8 else ml_dtypes.finfo(values.dtype).max)
@@ -74,10 +83,7 @@ def expected(x, values, scales, zeros, sizes, gated, quantize_activations):
 
     matrices = ((values[LAYER].astype(float) - spread(zeros, 0)) * spread(scales, 1))[..., : x.shape[1]]
     y = np.einsum("mk,mnk->mn", x, matrices[np.repeat(np.arange(len(sizes)), sizes)])
-    if not gated:
-        return y
-    gate, up = np.split(y, 2, axis=1)
-    return gate / (1 + np.exp(-gate)) * up
+    return IN_NUMPY[epilogue](*np.split(y, epilogue.projections, axis=1))
 
 
 def check(
@@ -87,7 +93,7 @@ def check(
     dtype,
     quantize_activations,
     *,
-    gated=False,
+    epilogue=IDENTITY,
     inputs=128,
     outputs=128,
     x_dtype="float32",
@@ -96,18 +102,18 @@ def check(
 ):
     rng = np.random.default_rng(0)
     blocks = -(-inputs // (block or inputs))
-    shape = (LAYERS, len(sizes), outputs * (2 if gated else 1), blocks * (block or inputs))
+    shape = (LAYERS, len(sizes), outputs * epilogue.projections, blocks * (block or inputs))
     values, scales, zeros = random_weights(rng, dtype, shape, blocks, asymmetric)
     x = (rng.normal(size=(rows, inputs)) * rng.uniform(0.2, 3, (rows, 1))).astype(x_dtype)
-    # Whatever is not in use must not be used.
+    # NaN in padding rows, other layers and empty groups must not reach the result.
     x[sum(sizes) :] = np.nan
     poisoned = values if scales is None else scales
     poisoned[1 - LAYER] = poisoned[:, np.equal(sizes, 0)] = np.nan
 
     weight = on_device(values, scales, zeros, backend, quantize_activations)
-    run = jax.jit(lambda *args: grouped_matmul(*args, backend, gated=gated, out_dtype=jnp.float32))
+    run = jax.jit(lambda *args: backend.grouped_matmul(*args, epilogue=epilogue, out_dtype=jnp.float32))
     got = np.asarray(run(x, weight, jnp.array(sizes, jnp.int32)))
-    want = expected(x, values, scales, zeros, sizes, gated, quantize_activations)
+    want = expected(x, values, scales, zeros, sizes, epilogue, quantize_activations)
     assert got.shape == (rows, outputs)
     np.testing.assert_allclose(got[: sum(sizes)], want, rtol=0, atol=2e-6 * np.abs(want).max(initial=0))
 
@@ -118,16 +124,16 @@ def test_group_shapes(backend, groups, dtype, quantize_activations):
     check(backend, *GROUPS[groups], dtype, quantize_activations)
 
 
-@pytest.mark.parametrize(("gated", "x_dtype"), [(False, "float32"), (True, "bfloat16")])
+@pytest.mark.parametrize(("epilogue", "x_dtype"), [(IDENTITY, "float32"), (SWIGLU, "bfloat16")])
 @pytest.mark.parametrize(("dtype", "quantize_activations"), ARITHMETIC[:1] + ARITHMETIC[2:])
-def test_arithmetic(backend, dtype, quantize_activations, gated, x_dtype):
-    check(backend, *GROUPS["mixed"], dtype, quantize_activations, gated=gated, x_dtype=x_dtype, outputs=384)
+def test_arithmetic(backend, dtype, quantize_activations, epilogue, x_dtype):
+    check(backend, *GROUPS["mixed"], dtype, quantize_activations, epilogue=epilogue, x_dtype=x_dtype, outputs=384)
 
 
 @pytest.mark.parametrize(("dtype", "quantize_activations"), ARITHMETIC)
 def test_widths_that_fill_no_vector(backend, dtype, quantize_activations):
     outputs = -(-71 // backend.alignment) * backend.alignment
-    check(backend, [4, 3], 9, dtype, quantize_activations, gated=True, inputs=43, outputs=outputs)
+    check(backend, [4, 3], 9, dtype, quantize_activations, epilogue=SWIGLU, inputs=43, outputs=outputs)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +156,7 @@ def test_widths_that_fill_no_vector(backend, dtype, quantize_activations):
 )
 def test_blocks_and_zero_points(backend, dtype, block, asymmetric, quantize_activations):
     """The inputs end within the last block."""
-    options = dict(gated=True, inputs=328, block=block, asymmetric=asymmetric)
+    options = dict(epilogue=SWIGLU, inputs=328, block=block, asymmetric=asymmetric)
     check(backend, *GROUPS["mixed"], dtype, quantize_activations, **options)
 
 
@@ -164,15 +170,20 @@ def test_quantized_rows_by_their_sources_with_a_nan_and_zeros(backend, dtype):
     rng, sources = np.random.default_rng(0), np.array([2, 2, 0, 1, 3])
     weights, x = random_weights(rng, dtype, (LAYERS, 2, 128, 128), 1, False), rng.normal(size=(4, 128)).astype("f4")
     x[1, 5], x[3] = np.nan, 0
-    run = jax.jit(lambda *args: grouped_matmul(*args, backend, sources=sources))
+    run = jax.jit(lambda *args: backend.grouped_matmul(*args, sources=sources))
     got = np.asarray(run(x, on_device(*weights, backend, True), jnp.array([1, 4])))
-    want = expected(x[sources], *weights, [1, 2], False, True)
+    want = expected(x[sources], *weights, [1, 2], IDENTITY, True)
     np.testing.assert_allclose(got[:3], want, rtol=0, atol=2e-6 * np.abs(want).max())
     assert np.isnan(got[3]).all() and not got[4].any()
 
 
+@pytest.mark.parametrize("epilogue", [CLAMPED, OF_THREE], ids=lambda epilogue: epilogue.name)
+def test_a_new_epilogue_needs_no_change_to_a_kernel(backend, epilogue):
+    check(backend, *GROUPS["mixed"], "int8", False, epilogue=epilogue, outputs=256)
+
+
 def test_gate_and_up_in_several_panels(backend):
-    check(backend, [3, 0, 34], 40, "int8", False, gated=True, inputs=32, outputs=2560)
+    check(backend, [3, 0, 34], 40, "int8", False, epilogue=SWIGLU, inputs=32, outputs=2560)
 
 
 @pytest.mark.parametrize("block", [None, 128])
@@ -181,13 +192,13 @@ def test_groups_that_fill_the_largest_tiles(backend, block):
 
 
 def on_card(name):
-    return Backend("triton", "cpu", card=replace(CARDS[name], cores=1))  # so that no tile shrinks to spread the work
+    return GpuBackend("cpu", card=replace(CARDS[name], cores=1))  # so that no tile shrinks to spread the work
 
 
 @pytest.mark.parametrize("card", ["a100", "h100"])
 @pytest.mark.parametrize("quantize_activations", [False, True])
 def test_cards_that_widen_fp8(card, quantize_activations):
-    check(on_card(card), [140, 0, 3], 150, "float8_e4m3fn", quantize_activations, gated=True, x_dtype="bfloat16")
+    check(on_card(card), [140, 0, 3], 150, "float8_e4m3fn", quantize_activations, epilogue=SWIGLU, x_dtype="bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -211,13 +222,13 @@ def test_a_gpu_splits_the_inputs_of_a_dense_decode(monkeypatch, dtype, form, spl
         return used[-1]
 
     monkeypatch.setattr(gpu, "choose_tiling", noting)
-    check(Backend("triton", "cpu", card=CARDS["h100"]), [21], 32, dtype, False, outputs=72, **form)
+    check(GpuBackend("cpu", card=CARDS["h100"]), [21], 32, dtype, False, outputs=72, **form)
     assert [tiling.splits for tiling in used] == [splits]
 
 
 @pytest.mark.parametrize("inputs", [42, 43])
 def test_a_gpu_reads_gates_in_pairs_only_where_they_divide(inputs):
-    check(on_card("h100"), [4, 3], 9, "float8_e4m3fn", False, gated=True, inputs=inputs, x_dtype="bfloat16")
+    check(on_card("h100"), [4, 3], 9, "float8_e4m3fn", False, epilogue=SWIGLU, inputs=inputs, x_dtype="bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -234,4 +245,4 @@ def test_a_gpu_reading_bytes_in_pairs(monkeypatch, card, dtype, quantize_activat
     from tpu_serve.pallas_kernels.gpu import grouped_matmul as gpu  # the newest JAX cannot import it
 
     monkeypatch.setattr(gpu, "OVERFLOWING", range(2**17, 2**32))  # the weights, but not the rows
-    check(on_card(card), *GROUPS["mixed"], dtype, quantize_activations, gated=True, inputs=328, block=block)
+    check(on_card(card), *GROUPS["mixed"], dtype, quantize_activations, epilogue=SWIGLU, inputs=328, block=block)

@@ -166,7 +166,7 @@ def test_what_does_not_fit_gets_settings_that_do(report_of, model, quantization,
 @pytest.mark.parametrize(
     ("quantization", "settings", "named"),
     [
-        (FP8, dict(block_size=16), "SMEM; 128 would do"),
+        (FP8, dict(block_size=8), "power of two from 16 here; 128 would do"),
         (None, {}, "would fit with quantization='int8'"),
         (FP8, dict(kv_cache_memory_bytes=10 * GB), "10.00 GB of KV cache"),
         (FP8, dict(tensor_parallel_size=8), "v5e:2x2 has 4 tpu device"),
@@ -207,7 +207,7 @@ def test_the_command_compiles_every_program(qwen_fp8):
     report = json.loads(out)
     assert (report["fits"], report["tensor_parallel_size"], report["pipeline_partition"]) == (True, 2, [1, 1])
     assert report["compiled"]["kernels"] == ["grouped_matmul", "paged_attention", "routed_experts", "write_kv"]
-    assert report["compiled"]["programs"] == 2 + 2  # the stages, one draw, and scoring
+    assert report["compiled"]["programs"] == 2 + 2  # the stages, one sampler, and the prompt logprobs
     assert report["compiled"]["checks"] == 9  # of attention, and of six matrices, the experts' twice
     for planned, found in zip(report["stages"], report["compiled"]["stages"], strict=True):
         assert 0 < found["scratch"] <= planned["scratch"]
@@ -223,8 +223,8 @@ def test_an_llms_plan_is_the_commands_and_is_what_it_holds(qwen):
     settings = dict(dtype="float32", max_model_len=64, tensor_parallel_size=2, pipeline_parallel_size=2)
     with qwen.llm(**settings) as llm:
         assert llm.plan == forecast(str(qwen.folder), llm._engine.config, None, False)
-        for planned, stage in zip(llm.plan.stages, llm._engine.runner.pipeline.stages, strict=True):
-            held = [jax.tree.leaves(part) for part in ((stage.weights, stage.head), stage.state.pool)]
+        for planned, stage in zip(llm.plan.stages, llm._engine.runner.worker.stages, strict=True):
+            held = [jax.tree.leaves(part) for part in ((stage.weights, stage.head), stage.state.caches)]
             sizes = [sum(array.addressable_shards[0].data.nbytes for array in part) for part in held]
             assert sizes == [planned.weights, planned.kv_cache]
 

@@ -7,10 +7,10 @@ from tiny import random_prompt, run
 
 from tpu_serve import ConfigError, SamplingParams, StructuredOutputsParams
 from tpu_serve.config import EngineConfig, engine_config
-from tpu_serve.runner.capacity import stage_layers
+from tpu_serve.planning.capacity import stage_layers
 
 PROMPTS = [random_prompt(length, seed=length) for length in (30, 3, 45, 17, 22, 1)]
-CRAMPED = dict(max_model_len=80, max_num_seqs=6, block_size=4)  # with pools of 100 tokens
+CRAMPED = dict(max_model_len=80, max_num_seqs=6, block_size=4)  # with KV caches of 100 tokens
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +59,10 @@ def test_through_chunks_and_preemptions(whole, busy, params):
 
 @pytest.mark.parametrize(("prompts", "sequences"), [([[1], [2], [3], [4], [5], [6]], 2), ([random_prompt(70, 9)], 1)])
 def test_every_stage_has_a_step_before_the_first_is_read(staged, monkeypatch, prompts, sequences):
-    """Decodes are dealt out over the steps, and a long prompt's chunks follow each other."""
+    """Decodes are spread over the steps, and a long prompt's chunks follow each other."""
     engine, events = staged._engine, []
     launch, commit = engine.runner.run, engine._commit
-    monkeypatch.setattr(engine.runner, "run", lambda works, masks: events.append(len(works)) or launch(works, masks))
+    monkeypatch.setattr(engine.runner, "run", lambda *step: events.append(len(step[0])) or launch(*step))
     monkeypatch.setattr(engine, "_commit", lambda *step: events.append("read") or commit(*step))
     run(staged, prompts)
     assert events[:7] == [sequences] * 3 + ["read", sequences] * 2
@@ -70,7 +70,7 @@ def test_every_stage_has_a_step_before_the_first_is_read(staged, monkeypatch, pr
 
 def test_a_single_stage_has_its_next_step_before_this_one_is_read(ahead, monkeypatch):
     engine, events = ahead._engine, []
-    while engine._flights:
+    while engine._in_flight:
         engine.step()
     launch, commit = engine.runner.run, engine._commit
     monkeypatch.setattr(engine.runner, "run", lambda *step: events.append("run") or launch(*step))
@@ -78,7 +78,7 @@ def test_a_single_stage_has_its_next_step_before_this_one_is_read(ahead, monkeyp
     (result,) = run(ahead, [[7]], max_tokens=4)
     assert events == ["run", *["run", "read"] * 3, "read"]  # and no step is wasted past max_tokens
     (again,) = run(ahead, [[7, *result.outputs[0].token_ids]])
-    assert again.num_cached_tokens == 4  # the page that a token completed before the host knew it
+    assert again.num_cached_tokens == 4  # the block that a token completed before the host knew it
 
 
 def test_a_request_that_is_dropped_in_flight_harms_no_other(model, busy):
@@ -87,7 +87,7 @@ def test_a_request_that_is_dropped_in_flight_harms_no_other(model, busy):
     pieces = [next(kept)]
     for stream in dropped:
         next(stream)
-    assert busy._engine._flights
+    assert busy._engine._in_flight
     for stream in dropped:
         stream.close()
     (newcomer,) = run(busy, [PROMPTS[0]])

@@ -30,7 +30,7 @@ def test_the_kernels_pass(tmp_path, caplog, quantization, settings):
 
 BREAKS = {
     "paged_attention": (paged_attention, lambda real: lambda *a, scale, **k: real(*a, scale=scale * 1.2, **k)),
-    "write_kv": (kv_write, lambda real: lambda rows, pool, layer, *a, **k: real(rows, pool, layer - 1, *a, **k)),
+    "write_kv": (kv_write, lambda real: lambda rows, cache, layer, *a, **k: real(rows, cache, layer - 1, *a, **k)),
     "grouped_matmul": (grouped_matmul, lambda real: lambda *a, **k: real(*a, **k).at[40, 0].set(jnp.nan)),
     "routed_experts": (experts, lambda real: lambda *a, **k: real(*a[:4], a[4][:, ::-1], **k)),
 }

@@ -1,7 +1,6 @@
-"""Stacks alike layers, and brings each device its share of them."""
+"""Stacks the layers of each kind, reads each device's shard of them, and puts it on that device."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +15,12 @@ from tpu_serve.checkpoint.files.reading import Task, jobs
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.sharding.mesh import allocate_zeros, bytes_per_device, put_rows, shardings_of
 
-ALIGNMENT = 64  # of a buffer that XLA:CPU can adopt
+ALIGNMENT = 64  # XLA:CPU adopts a host buffer without copying only if it is aligned to this
 
 
 @dataclass(frozen=True)
-class Stack:
-    """Trees of sources that have the same form on the devices, and so can share one compiled layer."""
+class StackSource:
+    """The sources of several layers of one kind, which are loaded into arrays with a leading layer axis."""
 
     layers: tuple[Any, ...]
 
@@ -30,17 +29,20 @@ class Stack:
 
 
 def stack_layers(sources: Decoder, mesh: Mesh) -> Decoder:
-    """The model with a `Stack` for each run of alike blocks, and for each of its other parts."""
+    """Returns the model with a `StackSource` for each kind of layer. Every other part becomes a stack of one."""
 
-    def runs(blocks: Sequence[Any]) -> tuple[Stack, ...]:
-        alike = itertools.groupby(blocks, key=lambda block: jax.tree.flatten(Stack((block,)).abstract(mesh)))
-        return tuple(Stack(tuple(run)) for _, run in alike)
+    def single(part: Any) -> Any:
+        return part and StackSource((part,))
+
+    def kind_of(layer: Any) -> Hashable:
+        arrays, structure = jax.tree.flatten(single(layer).abstract(mesh))
+        return *arrays, structure
 
     if vision := sources.vision:
-        mergers = tuple(Stack((merger,)) for merger in vision.mergers)
-        vision = vision.replace(embedding=Stack((vision.embedding,)), blocks=runs(vision.blocks), mergers=mergers)
-    embedding, head = (part and Stack((part,)) for part in (sources.embedding, sources.head))
-    return sources.replace(embedding=embedding, blocks=runs(sources.blocks), head=head, vision=vision)
+        blocks, mergers = vision.stack.grouped(kind_of, StackSource), tuple(map(single, vision.mergers))
+        vision = vision.replace(embedding=single(vision.embedding), stack=blocks, mergers=mergers)
+    layers = sources.stack.grouped(kind_of, StackSource)
+    return sources.replace(embedding=single(sources.embedding), stack=layers, head=single(sources.head), vision=vision)
 
 
 def abstract_weights(stacks: Decoder, mesh: Mesh) -> Decoder:
@@ -48,12 +50,16 @@ def abstract_weights(stacks: Decoder, mesh: Mesh) -> Decoder:
 
 
 def load_weights(stacks: Decoder, mesh: Mesh, in_place: bool, show_progress: bool) -> Decoder:
-    """`in_place` is for devices whose memory is the host's. Otherwise the host holds two layers at most."""
+    """Loads the result of `stack_layers`.
+
+    With `in_place`, each stack is read whole into buffers that the devices then adopt, which suits a CPU. Otherwise
+    the stacks are filled layer by layer, so that the host holds at most two layers.
+    """
     total = bytes_per_device(abstract_weights(stacks, mesh)) * len(mesh.local_devices)
     bar = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=not show_progress)
     threads = ThreadPoolExecutor()
 
-    def read(stack: Stack) -> Any:
+    def read(stack: StackSource) -> Any:
         return _read(stack, mesh, threads, bar.update)
 
     try:
@@ -63,30 +69,31 @@ def load_weights(stacks: Decoder, mesh: Mesh, in_place: bool, show_progress: boo
         bar.close()
 
 
-def _by_layer(stack: Stack, mesh: Mesh, read: Callable[[Stack], Any]) -> Any:
+def _by_layer(stack: StackSource, mesh: Mesh, read: Callable[[StackSource], Any]) -> Any:
     abstract = stack.abstract(mesh)
     put = jax.jit(put_rows, donate_argnums=0, out_shardings=shardings_of(abstract))
     stacked = allocate_zeros(abstract)
     for index, sources in enumerate(stack.layers):
-        layer = read(Stack((sources,)))
+        layer = read(StackSource((sources,)))
         stacked = put(jax.block_until_ready(stacked), layer, index)  # reading runs one layer ahead, and no further
-    return jax.block_until_ready(stacked)  # or the last layer would leave a hole beneath what is allocated next
+    # Wait until the last layer's buffer is freed, or it would leave a hole beneath whatever is allocated next.
+    return jax.block_until_ready(stacked)
 
 
-def _read(stack: Stack, mesh: Mesh, threads: Executor, report: Callable[[int], Any]) -> Any:
-    """Reads only this process's devices' shares."""
+def _read(stack: StackSource, mesh: Mesh, threads: Executor, report: Callable[[int], Any]) -> Any:
+    """Reads the shards of this process's devices into host buffers, and returns them as sharded arrays."""
     abstract = stack.abstract(mesh)
-    ours = {device: index for index, device in enumerate(mesh.devices) if device in mesh.local_devices}
-    shares = [jax.tree.map(_host_buffer, abstract) for _ in ours]
+    local = {device: index for index, device in enumerate(mesh.devices) if device in mesh.local_devices}
+    shards = [jax.tree.map(_host_buffer, abstract) for _ in local]
 
     def start(layer: int) -> list[Any]:
-        tasks: list[Task] = []  # of all the devices, so that what several of them need is read once
+        tasks: list[Task] = []  # for all the devices together, so that bytes which several need are read once
 
         def gather(device: int, source: Any, buffers: Any) -> None:
             tasks.extend(source.tasks(device, buffers, layer))
 
-        for index, share in zip(ours.values(), shares, strict=True):
-            jax.tree.map(partial(gather, index), stack.layers[layer], share)
+        for index, shard in zip(local.values(), shards, strict=True):
+            jax.tree.map(partial(gather, index), stack.layers[layer], shard)
         return list(map(threads.submit, jobs(tasks)))
 
     running = start(0)
@@ -94,13 +101,13 @@ def _read(stack: Stack, mesh: Mesh, threads: Executor, report: Callable[[int], A
         finishing, running = running, start(layer) if layer < len(stack.layers) else []
         for future in finishing:
             future.result()
-        report(bytes_per_device(abstract) * len(ours) // len(stack.layers))
+        report(bytes_per_device(abstract) * len(local) // len(stack.layers))
 
-    def join(array: jax.ShapeDtypeStruct, *shards: np.ndarray) -> jax.Array:
-        placed = [jax.device_put(shard, device, may_alias=True) for shard, device in zip(shards, ours, strict=True)]
+    def join(array: jax.ShapeDtypeStruct, *buffers: np.ndarray) -> jax.Array:
+        placed = [jax.device_put(buffer, device, may_alias=True) for buffer, device in zip(buffers, local, strict=True)]
         return jax.make_array_from_single_device_arrays(array.shape, array.sharding, placed)
 
-    return jax.tree.map(join, abstract, *shares)
+    return jax.tree.map(join, abstract, *shards)
 
 
 def _host_buffer(array: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Requests in, text out: the loop, the scheduler and the tokenizer."""
+"""Turns prompts into outputs: checks requests, steps the scheduler and the runner, and detokenizes."""

@@ -1,4 +1,4 @@
-"""The loop's body: schedule, run, commit. One thread at a time may use an engine."""
+"""`Engine`, whose `step` is the body of the serving loop: schedule, run, commit. It is not thread-safe."""
 
 import itertools
 import logging
@@ -7,37 +7,37 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from tpu_serve.config import EngineConfig
-from tpu_serve.engine.drafts import DraftCounts, Lookup
 from tpu_serve.engine.intake import Intake
 from tpu_serve.engine.request import Completion, Generation
-from tpu_serve.engine.routes import RouteLog
+from tpu_serve.engine.routed_experts import RoutedExpertsLog
+from tpu_serve.engine.speculation import NgramProposer, SpeculationStats
 from tpu_serve.engine.startup import Startup
 from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.outputs import Logprob
-from tpu_serve.runner.batch import Work
+from tpu_serve.runner.batch import ImageSpans, scored_positions
 from tpu_serve.runner.hosts.group import Hosts
-from tpu_serve.runner.logprobs import Scores
-from tpu_serve.runner.pipeline import StepOutput
+from tpu_serve.runner.logprobs import Logprobs
 from tpu_serve.runner.runner import Runner
-from tpu_serve.runner.sampling import NO_TOKEN, draw_row, last_drawn_by, needs_adjustments
-from tpu_serve.scheduling.scheduler import Chunk, Scheduler
+from tpu_serve.runner.sampling import NO_TOKEN, needs_penalties, sampling_row
+from tpu_serve.runner.worker import StepOutput
+from tpu_serve.scheduling.scheduler import Scheduler
+from tpu_serve.scheduling.sequence import Chunk
 
 logger = logging.getLogger(__name__)
 
 
-class _Flight(NamedTuple):
-    """A step that the devices have been given."""
+class _StepInFlight(NamedTuple):
+    """A step that has been queued on the devices, but not yet committed."""
 
     chunks: list[Chunk[Completion]]
-    works: list[Work]
-    is_awaited: bool  # nothing runs ahead of it, as the next masks or drafts depend on its tokens
     output: StepOutput
+    blocks_next_step: bool  # the next step's grammar masks or drafts depend on this one's tokens
 
 
 class Engine:
@@ -48,26 +48,25 @@ class Engine:
             self.folder, self.plan = startup.folder, startup.plan
             self.intake = Intake(self.folder, config, self.plan)
             self.runner = Runner(startup.load(), self.hosts)
-        self.scheduler = self._new_scheduler()
-        self.draft_counts = DraftCounts([0] * self.plan.limits.draft_tokens)
-        self._routes = RouteLog(self.plan) if config.enable_return_routed_experts else None
-        self._flights: deque[_Flight] = deque()
+        self.draft_counts = SpeculationStats([0] * self.plan.limits.draft_tokens)
         self._unfinished: dict[Completion, Generation] = {}  # in order of arrival
+        self._in_flight: deque[_StepInFlight] = deque()
         self._interrupted = False
+        self._start_scheduler()
 
     @property
     def idle(self) -> bool:
         return not self._unfinished
 
     def warm_up(self) -> None:
-        """Does now what the first requests would otherwise wait for. It must come before any of them."""
+        """Compiles and builds what the first requests would otherwise wait for. It must come before any of them."""
         self.runner.warm_up()
         if self.intake.grammars:
-            with suppress(RequestError):  # the requests that need it will hear why
+            with suppress(RequestError):  # a request that needs a grammar will get this error itself
                 _ = self.intake.grammars.vocabulary
 
     def add(self, *generations: Generation) -> None:
-        """Generations that are added together are one call, which gets one share of the slots."""
+        """Queues generations. Those added together count as one call, which gets one fair share of the slots."""
         call = object()
         for generation in generations:
             for completion in generation.completions:
@@ -78,126 +77,136 @@ class Engine:
         for completion in generation.completions:
             if completion in self._unfinished:
                 del self._unfinished[completion]
-                if not self._interrupted:  # else the scheduler is about to be discarded
+                if not self._interrupted:  # otherwise the scheduler is about to be discarded
                     self.scheduler.remove(completion)
 
     def step(self) -> list[Generation]:
-        """Advances the unfinished generations, and returns those that have something new."""
+        """Queues as many steps as may be in flight, and commits the oldest. Returns the generations with new output."""
         if self._interrupted:
-            self._start_over()
-        self._interrupted = True  # until the end of this step, whatever is raised and wherever
-        self._pace_grammars()
-        while self._has_room() and (chunks := self.scheduler.schedule(self.plan.runs_ahead)):
-            self._flights.append(self._launch(chunks))
-        advanced = self._commit(self._flights.popleft()) if self._flights else []
+            self._recover()
+        self._interrupted = True  # it stays set if anything below raises, KeyboardInterrupt included
+        self._compute_grammar_masks()
+        while self._may_launch() and (chunks := self.scheduler.schedule(self.plan.runs_ahead)):
+            self._in_flight.append(self._launch(chunks))
+        advanced = self._commit(self._in_flight.popleft()) if self._in_flight else []
         self._interrupted = False
         return advanced
 
-    def _pace_grammars(self) -> None:
-        """Computes masks, oldest first, and pauses the sequences whose call has used up its time in this step."""
-        guided = [(own, own.guide) for own in self.scheduler.running if own.guide and not own.in_flight]
+    def _compute_grammar_masks(self) -> None:
+        """Computes masks, oldest sequence first, and pauses those whose call has used up its time in this step."""
+        guided = [(running, running.guide) for running in self.scheduler.running if running.guide]
+        guided = [(completion, guide) for completion, guide in guided if not completion.in_flight]
         for _, guide in guided:
             guide.budget.seconds_in_step = 0.0
         for completion, guide in guided:
             completion.is_paused = not guide.prepare()
 
-    def _has_room(self) -> bool:
-        runs_ahead = self.plan.runs_ahead and not any(flight.is_awaited for flight in self._flights)
-        return len(self._flights) < len(self.plan.stages) + runs_ahead
+    def _may_launch(self) -> bool:
+        """Each pipeline stage may have a step in flight, and asynchronous scheduling allows one more."""
+        runs_ahead = self.plan.runs_ahead and not any(step.blocks_next_step for step in self._in_flight)
+        return len(self._in_flight) < len(self.plan.stages) + runs_ahead
 
-    def _launch(self, chunks: list[Chunk[Completion]]) -> _Flight:
+    def _launch(self, chunks: list[Chunk[Completion]]) -> _StepInFlight:
         for chunk in chunks:
             if chunk.admitted:
-                self._start(chunk.sequence)
-        drafts = list(map(_draft, chunks)) if self.config.speculative_config else []
-        fitted = self.scheduler.fit_drafts(chunks, drafts) if any(drafts) else itertools.repeat([])
-        works = list(map(self._work, chunks, fitted))
-        masks = _masks(chunks, works)
-        return _Flight(chunks, works, bool(masks) or any(drafts), self.runner.run(works, masks))
+                self._on_admission(chunk.sequence)
+        drafts = list(map(_propose_draft, chunks)) if self.config.speculative_config else []
+        if any(drafts):
+            chunks = self.scheduler.attach_drafts(chunks, drafts)
+        if self._routed_experts:
+            self._routed_experts.launch(chunks)
+        masks = {
+            completion.slot or 0: completion.guide.mask()
+            for completion, _, _, samples, _, _ in chunks
+            if completion.guide and samples
+        }
+        images = self._image_embeddings(chunks) if self.plan.image_config else []
+        output = self.runner.run(chunks, self.scheduler.take_table_updates(), masks, images)
+        return _StepInFlight(chunks, output, bool(masks) or any(drafts))
 
-    def _work(self, chunk: Chunk[Completion], draft: list[int]) -> Work:
-        completion, start, end, _ = chunk
-        request, known = completion.request, completion.tokens
-        tokens = known[start:end] + draft or [last_drawn_by(completion.slot or 0)]
-        draw = completion.draw if end >= len(known) else None
-        work = Work(tokens, start, completion.pages, draw, end - len(request.prompt), draft)
-        if request.prompt_logprobs is not None:
-            first, last = max(completion.unscored.start, start), min(completion.unscored.stop, end)
-            targets, top_count = request.prompt[first + 1 : last + 1], request.params.prompt_logprobs or 0
-            work = work._replace(targets=targets, first_scored=first - start, top_count=top_count)
-        return self._with_images(work, completion) if request.images else work
-
-    def _start(self, completion: Completion) -> None:
-        """It has been given a slot, for the first time or after a preemption."""
+    def _on_admission(self, completion: Completion) -> None:
+        """Sets up a sequence that has just been given a slot, for the first time or after a preemption."""
         request, params, slot = completion.request, completion.request.params, completion.slot or 0
         if request.started_at is None:
             request.started_at = time.monotonic()
-        completion.draw = draw_row(params, slot, completion.seed)
-        if self.config.speculative_config and not completion.guide:  # a slot has one mask, for one position
-            completion.lookup = Lookup(self.config.speculative_config)
-        if needs_adjustments(params):
+        completion.sampling_row = sampling_row(params, slot, completion.seed)
+        if self.config.speculative_config and not completion.guide:  # a slot has one grammar mask, for one position
+            completion.proposer = NgramProposer(self.config.speculative_config)
+        if needs_penalties(params):
             stops = request.end_tokens | set(params.stop_token_ids)
-            self.runner.set_adjustments(slot, params, request.prompt, completion.tokens[len(request.prompt) :], stops)
+            self.runner.set_penalties(slot, params, request.prompt, completion.tokens[len(request.prompt) :], stops)
 
-    def _with_images(self, work: Work, completion: Completion) -> Work:
-        """An image is encoded when a step first reaches it, so one that the prefix cache covers never is."""
-        request, start, end = completion.request, work.start, work.start + len(work.tokens)
-        features = []
-        for image in request.images:
-            first, last = max(start, image.span.start), min(end, image.span.stop)
-            if first < last and self.plan.image_config:
-                if image.features is None:
-                    image.features = self.runner.encode_image(self.plan.image_config, image.pixels)
-                features.append((first - start, image.features[:, first - image.span.start : last - image.span.start]))
-            if end >= image.span.stop and completion.index == request.params.n - 1:
-                image.features = None
-        shifts: Any = request.position_shifts
-        return work._replace(position_shifts=shifts.take(range(start, end), axis=0, mode="clip"), features=features)
+    def _image_embeddings(self, chunks: list[Chunk[Completion]]) -> ImageSpans:
+        """Returns the embeddings of the step's image tokens.
 
-    def _commit(self, flight: _Flight) -> list[Generation]:
-        chunks, works, _, output = flight
+        An image is encoded when a step first reaches it, so one that the prefix cache covers is never encoded.
+        """
+        spans, offset = [], 0
+        for completion, start, end, _, _, draft in chunks:
+            for image in completion.request.images:
+                first, last = max(start, image.span.start), min(end, image.span.stop)
+                if first < last and self.plan.image_config:
+                    if image.features is None:
+                        image.features = self.runner.encode_image(self.plan.image_config, image.pixels)
+                    embeddings = image.features[:, first - image.span.start : last - image.span.start]
+                    spans.append((offset + first - start, embeddings))
+                if end >= image.span.stop and completion.index == completion.request.params.n - 1:
+                    image.features = None
+            offset += end - start + len(draft)
+        return spans
+
+    def _commit(self, step: _StepInFlight) -> list[Generation]:
+        """Waits for a step's tokens, appends them to their completions, and frees the completions that are finished."""
+        chunks, output, _ = step
         self.scheduler.complete(chunks)
-        if self._routes:
-            self._routes.record(works, np.asarray(output.routes))
-        target_scores = _rows(output.target_scores)
-        for chunk, work in zip(chunks, works, strict=True):
-            if work.targets and (scored := chunk.sequence.request.prompt_logprobs) is not None:
-                for target, own in zip(work.targets, target_scores, strict=False):
-                    scored.append(self._logprobs(target, own, work.top_count))
+        if self._routed_experts:
+            self._routed_experts.commit(chunks, np.asarray(output.routes))
+        if output.prompt_logprobs is not None:
+            self._record_prompt_logprobs(chunks, output.prompt_logprobs)
 
-        tokens, scores = np.asarray(output.tokens).tolist(), cache(lambda: jax.device_get(output.token_scores))
+        tokens, logprobs = np.asarray(output.tokens).tolist(), cache(lambda: jax.device_get(output.logprobs))
         advanced: dict[Generation, None] = {}
         end = 0
-        for chunk, work in zip(chunks, works, strict=True):
-            if not work.draw:
+        for completion, _, _, samples, _, draft in chunks:
+            if not samples:
                 continue
-            completion, row, end = chunk.sequence, end, end + 1 + len(work.draft)
-            if not (generation := self._unfinished.get(completion)):  # aborted in flight
+            row, end = end, end + 1 + len(draft)
+            if not (generation := self._unfinished.get(completion)):  # it was aborted while the step was in flight
                 continue
             advanced[generation] = None
-            self._append(completion, tokens[row], scores, row)
-            if work.draft:  # a later row holds if each before it drew the token that was drafted
-                for held in range(row + 1, row + 1 + self.draft_counts.judge(work.draft, tokens[row:end])):
+            self._append(completion, tokens[row], logprobs, row)
+            if draft:  # each accepted draft token makes the next row's sample valid too
+                for valid in range(row + 1, row + 1 + self.draft_counts.count_accepted(draft, tokens[row:end])):
                     if not completion.finished:
-                        self._append(completion, tokens[held], scores, held)
+                        self._append(completion, tokens[valid], logprobs, valid)
                 self.scheduler.accept_draft(completion)
             if completion.finished:
-                if self._routes:
-                    completion.set_routes(self._routes.read(work, len(completion.tokens) - 1))
+                if self._routed_experts:
+                    completion.set_routed_experts(self._routed_experts.read(completion))
                 del self._unfinished[completion]
                 self.scheduler.remove(completion)
                 completion.release()
         return list(advanced)
 
-    def _append(self, completion: Completion, token: int, scores: Callable[[], Scores], row: int) -> None:
+    def _record_prompt_logprobs(self, chunks: list[Chunk[Completion]], logprobs: Logprobs) -> None:
+        rows: Iterator[Logprobs] = map(Logprobs._make, zip(*jax.device_get(logprobs), strict=True))
+        for index, positions in scored_positions(chunks):
+            completion = chunks[index].sequence
+            if (recorded := completion.request.prompt_logprobs) is not None:
+                targets = completion.request.prompt[positions.start + 1 : positions.stop + 1]
+                for target, row in zip(targets, rows, strict=False):
+                    recorded.append(self._as_dict(target, row, completion.top_prompt_logprobs))
+
+    def _append(self, completion: Completion, token: int, logprobs: Callable[[], Logprobs], row: int) -> None:
         if token == NO_TOKEN:
             completion.fail(_why_no_token(completion))
         elif (top_count := completion.request.params.logprobs) is None:
             completion.append(token, None)
         else:
-            completion.append(token, self._logprobs(token, Scores(*(column[row] for column in scores())), top_count))
+            completion.append(token, self._as_dict(token, Logprobs(*(column[row] for column in logprobs())), top_count))
 
-    def _logprobs(self, token: int, row: Scores, top_count: int) -> dict[int, Logprob]:
+    def _as_dict(self, token: int, row: Logprobs, top_count: int) -> dict[int, Logprob]:
+        """Returns one position's logprobs as users get them: for the token, and for the most likely tokens."""
         top_count = min(top_count, self.plan.family.vocab_size)
         top = zip(row.top_tokens[:top_count].tolist(), row.top_logprobs.tolist(), itertools.count(1))
         tokenizer = self.intake.tokenizer
@@ -206,30 +215,40 @@ class Engine:
             for token, logprob, rank in [(token, float(row.logprob), int(row.rank)), *top]
         }
 
-    def _start_over(self) -> None:
-        """After a step that did not end, neither the pages nor the cache can be trusted. Only tokens are kept."""
+    def _recover(self) -> None:
+        """Starts over after an interrupted step. The caches cannot be trusted, so every sequence is recomputed."""
         self.runner.reset()
-        self._flights.clear()
-        self.scheduler = self._new_scheduler()
-        self._unfinished = {own: generation for own, generation in self._unfinished.items() if not own.finished}
+        self._in_flight.clear()
+        self._start_scheduler()
+        self._unfinished = {
+            completion: generation for completion, generation in self._unfinished.items() if not completion.finished
+        }
         for completion in self._unfinished:
             self.scheduler.add(completion)
 
-    def _new_scheduler(self) -> Scheduler[Completion]:
-        cache_size, limits = self.plan.cache_size, self.plan.limits
-        caching, stages = self.config.enable_prefix_caching, len(self.plan.stages)
-        return Scheduler(cache_size.num_blocks, cache_size.block_size, limits.sequences, limits.tokens, caching, stages)
+    def _start_scheduler(self) -> None:
+        """Makes a scheduler with empty caches, and a manager for each kind of cache that the model declares."""
+        plan, size = self.plan, self.plan.cache_size
+        managers = [spec.manager(size) for spec in plan.cache_specs]
+        self.scheduler: Scheduler[Completion] = Scheduler(
+            managers,
+            size.block_size,
+            plan.limits.sequences,
+            plan.limits.tokens,
+            self.config.enable_prefix_caching,
+            len(plan.stages),
+        )
+        self._routed_experts = RoutedExpertsLog(plan, managers[0]) if self.config.enable_return_routed_experts else None
 
 
-def _draft(chunk: Chunk[Completion]) -> list[int]:
-    """A chunk that runs ahead cannot use its draft, which is a token late. But the next step then waits, and can."""
-    lookup, tokens = chunk.sequence.lookup, chunk.sequence.tokens
-    return lookup.draft(tokens) if lookup and chunk.end >= len(tokens) else []
+def _propose_draft(chunk: Chunk[Completion]) -> list[int]:
+    """Returns the draft for a chunk that samples.
 
-
-def _masks(chunks: list[Chunk[Completion]], works: list[Work]) -> dict[int, bytes]:
-    drawing = (chunk.sequence for chunk, work in zip(chunks, works, strict=True) if work.draw)
-    return {completion.slot or 0: completion.guide.mask() for completion in drawing if completion.guide}
+    A chunk that runs ahead cannot use its draft, which is one token out of date. Having one still makes the next step
+    wait for this one, and that step can then use its completion.
+    """
+    proposer = chunk.sequence.proposer
+    return proposer.propose(chunk.sequence.tokens) if proposer and chunk.samples else []
 
 
 def _why_no_token(completion: Completion) -> TpuServeError:
@@ -237,8 +256,3 @@ def _why_no_token(completion: Completion) -> TpuServeError:
         return RequestError("min_tokens forbids the only tokens that the structured output allows")
     logger.error("Request %s failed: no token has a finite logit.", completion.request.id)
     return TpuServeError("no token has a finite logit; the weights may be damaged")
-
-
-def _rows(scores: Scores | None) -> Iterator[Scores]:
-    """Fetches the scores from the device when the first row is asked for."""
-    yield from map(Scores._make, zip(*jax.device_get(scores), strict=True))

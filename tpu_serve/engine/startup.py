@@ -1,4 +1,7 @@
-"""What every host does before the first step. At each turn the hosts wait, and compare what they have."""
+"""Start-up, which is the same on every host: plan, check the kernels, download, and load.
+
+Between these phases the hosts wait for each other, and confirm that they have the same settings, model and plan.
+"""
 
 import hashlib
 import json
@@ -17,27 +20,29 @@ from tpu_serve.planning.report import summary
 from tpu_serve.runner import runner
 from tpu_serve.runner.compile_cache import keep_programs
 from tpu_serve.runner.hosts.group import Hosts
-from tpu_serve.runner.pipeline import Pipeline
 from tpu_serve.runner.self_check import check_kernels
+from tpu_serve.runner.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-OWN_SETTINGS = {"process_id", "coordinator_address", "revision", "download_dir", "use_tqdm_on_load"}
+PER_HOST_SETTINGS = {"process_id", "coordinator_address", "revision", "download_dir", "use_tqdm_on_load"}
 SAMPLED_TENSORS, SAMPLED_VALUES = 16, 64
 CHECKED_PLATFORMS = ("tpu", "gpu")  # on a CPU the kernels are interpreted, which the tests cover
 
 
 class Startup:
+    """Constructing it makes the plan, and reads no weights. `load` does the rest."""
+
     def __init__(self, model: str, config: EngineConfig, hosts: Hosts) -> None:
         self._hosts = hosts
         self.folder = Folder.find(model, config.revision, config.download_dir)
         planner = Planner(self.folder, config)
         self._contents = planner.contents
-        self._agree(lambda: _versions() | config.model_dump(exclude=OWN_SETTINGS) | _model(planner))
+        self._agree(lambda: _versions() | config.model_dump(exclude=PER_HOST_SETTINGS) | _model(planner))
         self.plan = fitting_plan(planner, hosts.find_hardware())
         self._agree(lambda: {"the plan": summary(self.plan), "the image processor": self.plan.image_config})
 
-    def load(self) -> Pipeline:
+    def load(self) -> Worker:
         plan = self.plan
         for note in (summary(plan), *plan.notes):
             logger.info(note)
@@ -47,9 +52,9 @@ class Startup:
         if contents := self._contents:
             download(self.folder)
             self._agree(lambda: {"a sample of the weights": _sample(contents)})
-        pipeline = Pipeline(plan)
+        worker = Worker(plan)
         self._agree(dict)
-        return pipeline
+        return worker
 
     def _agree(self, facts: Callable[[], dict[str, Any]]) -> None:
         if self._hosts.several:
@@ -57,13 +62,13 @@ class Startup:
 
 
 def follow(model: str, config: EngineConfig, on_ready: Callable[[Hosts], None] = lambda _: None) -> None:
-    """The whole life of a host that does not lead."""
+    """Runs a host other than host 0: starts up, and then carries out host 0's commands until it closes."""
     hosts = Hosts(config)
     with hosts.failing_together():
-        pipeline = Startup(model, config, hosts).load()
+        worker = Startup(model, config, hosts).load()
         on_ready(hosts)
         logger.info("Following host 0.")
-        runner.follow(pipeline, hosts)
+        runner.follow(worker, hosts)
 
 
 def _versions() -> dict[str, Any]:
@@ -71,7 +76,7 @@ def _versions() -> dict[str, Any]:
 
 
 def _model(planner: Planner) -> dict[str, Any]:
-    """By content, since hosts may keep it in different places."""
+    """Identifies the model by its content, since hosts may keep it under different paths."""
     tensors = planner.contents.tensors.values() if planner.contents else ()
     headers = sorted((tensor.name, tensor.dtype, tensor.shape) for tensor in tensors)
     return {f"the model's {name}": value for name, value in planner.family} | {
@@ -81,7 +86,7 @@ def _model(planner: Planner) -> dict[str, Any]:
 
 
 def _sample(contents: Contents) -> str:
-    """Two trainings of one model differ in nothing else."""
+    """Returns a digest of a few weights, which alone tells apart two fine-tunes of one model."""
     names = sorted(contents.tensors)
     tensors = [contents.tensors[name] for name in names[:: max(len(names) // SAMPLED_TENSORS, 1)]]
     return _digest("".join(t.flat(0, min(t.size, SAMPLED_VALUES)).tobytes().hex() for t in tensors if t.size))

@@ -1,1 +1,1 @@
-"""The blocks that models are composed from. They run inside `shard_map`, on one device's share."""
+"""The modules that models are composed from. They run inside `shard_map`, so each sees one device's shard."""

@@ -1,7 +1,7 @@
-"""A decoder-only model: an embedding, blocks and a head. The vocabulary is split over the devices."""
+"""A decoder-only model: an embedding, decoder layers and an LM head. The vocabulary is split over the devices."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from collections import Counter, OrderedDict
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from flax import struct
@@ -9,105 +9,162 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from tpu_serve.backends.backend import Backend
-from tpu_serve.layers.attention import Attention
-from tpu_serve.layers.context import Context
-from tpu_serve.layers.feed_forward import Chosen, Mlp, Moe
+from tpu_serve.config import EngineConfig
+from tpu_serve.layers.feed_forward import Hidden, Mlp, Moe
 from tpu_serve.layers.norm import RmsNorm
-from tpu_serve.layers.rope import Rope
+from tpu_serve.layers.stack import Index, LayerStack, Position
 from tpu_serve.layers.vision import VisionTower
-from tpu_serve.operands.ragged import RaggedBatch
+from tpu_serve.operands.ragged import BlockTable, RaggedBatch
 from tpu_serve.operands.weight import Weight, reinterpret, select_layer
-from tpu_serve.ops.attention import plan_writes
-from tpu_serve.ops.matmul import grouped_matmul
-from tpu_serve.ops.pool import Pool
-from tpu_serve.sharding.mesh import all_reduce, first_local
+from tpu_serve.ops.caches import CacheSpec
+from tpu_serve.ops.experts import ExpertIds
+from tpu_serve.ops.matmul import Matmul
+from tpu_serve.ops.operation import Context, Cost, Workload, operations_in
+from tpu_serve.sharding.mesh import all_reduce, shard_offset
+
+# The float32 copies that XLA may keep alive at once: of the hidden states in a layer, and of the logits in sampling.
+HIDDEN_COPIES, LOGITS_COPIES = 6, 10
+
+Caches = OrderedDict[CacheSpec, Any]  # a plain dict would not do as a pytree, since specs cannot be sorted
+BlockTables = OrderedDict[CacheSpec, BlockTable]
 
 
-class Seen(NamedTuple):
-    """What images bring to a step."""
+class TokenMixer(Protocol):
+    """The part of a decoder layer through which tokens see each other, such as attention."""
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        """The kind of state that it keeps for each sequence."""
+
+    def prepare(
+        self,
+        cache: Any,
+        batch: RaggedBatch,
+        block_table: BlockTable,
+        positions: Int32[Array, "tokens coordinates"],
+        backend: Backend,
+    ) -> Any:
+        """Does the work that all layers of its kind share, such as the rope angles, once for each step."""
+
+    def __call__(
+        self, x: Hidden, cache: Any, layer: Int32[Array, ""], prepared: Any, context: Context
+    ) -> tuple[Hidden, Any]:
+        """Returns its output and the updated cache. `layer` is its index in that cache."""
+
+
+class ImageEmbeddings(NamedTuple):
+    """The vision tower's output for the image tokens of a step.
+
+    Level 0 replaces a token's embedding. Level i + 1 is added to its hidden state after layer i (DeepStack).
+    """
 
     is_image: Bool[Array, " tokens"]
-    features: Float[Array, "levels tokens hidden"]  # an embedding, then what is added after each of the first layers
+    levels: Float[Array, "levels tokens hidden"]
 
-    def embed(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        return jnp.where(self.is_image[:, None], self.features[0], x)
+    def embed(self, x: Hidden) -> Hidden:
+        return jnp.where(self.is_image[:, None], self.levels[0], x)
 
-    def add(self, x: Float[Array, "tokens hidden"], layer: Int32[Array, ""]) -> Float[Array, "tokens hidden"]:
-        due = (layer + 1 < len(self.features)) & self.is_image.any()
-        return lax.cond(due, lambda: x + jnp.where(self.is_image[:, None], self.features[layer + 1], 0), lambda: x)
+    def add_after(self, layer: Index, x: Hidden) -> Hidden:
+        applies = (layer + 1 < len(self.levels)) & self.is_image.any()
+        return lax.cond(applies, lambda: x + jnp.where(self.is_image[:, None], self.levels[layer + 1], 0), lambda: x)
 
 
 class Embedding(struct.PyTreeNode):
     table: Weight
     multiplier: float = struct.field(pytree_node=False, default=1.0)
 
-    def __call__(self, tokens: Int32[Array, " tokens"], dtype: Any) -> Float[Array, "tokens hidden"]:
-        local = tokens - first_local(self.table.outputs)
-        ours = (local >= 0) & (local < self.table.outputs)
-        rows = reinterpret(self.table.values[0, 0, jnp.where(ours, local, 0)], self.table.scheme.dtype)
-        return all_reduce(jnp.where(ours[:, None], rows.astype(dtype), 0)) * self.multiplier
+    def __call__(self, tokens: Int32[Array, " tokens"], dtype: Any) -> Hidden:
+        local = tokens - shard_offset(self.table.outputs)
+        is_local = (local >= 0) & (local < self.table.outputs)
+        rows = reinterpret(self.table.values[0, 0, jnp.where(is_local, local, 0)], self.table.scheme.dtype)
+        return all_reduce(jnp.where(is_local[:, None], rows.astype(dtype), 0)) * self.multiplier
 
 
-class Block(struct.PyTreeNode):
-    attention_norm: RmsNorm
-    attention: Attention
+class DecoderLayer(struct.PyTreeNode):
+    mixer_norm: RmsNorm
+    mixer: TokenMixer
     feed_forward_norm: RmsNorm
     feed_forward: Mlp | Moe
     residual_multiplier: float = struct.field(pytree_node=False, default=1.0)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], pool: Pool, layer: Int32[Array, ""], context: Context
-    ) -> tuple[Float[Array, "tokens hidden"], Pool, Chosen | None]:
-        attended, pool = self.attention(self.attention_norm(x), pool, layer, context)
-        x = self._add(x, attended)
-        y, chosen = self.feed_forward(self.feed_forward_norm(x), context)
-        return self._add(x, y), pool, chosen
+        self, x: Hidden, cache: Any, layer: Int32[Array, ""], prepared: Any, context: Context
+    ) -> tuple[Hidden, Any, ExpertIds | None]:
+        mixed, cache = self.mixer(self.mixer_norm(x), cache, layer, prepared, context)
+        x = self._add_residual(x, mixed)
+        y, expert_ids = self.feed_forward(self.feed_forward_norm(x), context)
+        return self._add_residual(x, y), cache, expert_ids
 
-    @property
-    def depth(self) -> int:
-        """Of a stack."""
-        return len(self.attention_norm.scale)
+    def cost(self, workload: Workload, backend: Backend, config: EngineConfig) -> Cost:
+        """Returns the cost of one such layer: that of its operations, and the memory for the hidden states."""
+        cost = Cost.of_sequence(operation.cost(workload, backend, config) for operation in operations_in(self))
+        hidden_bytes = 4 * workload.tokens * self.mixer_norm.scale.shape[-1]
+        return cost._replace(scratch_bytes=cost.scratch_bytes + HIDDEN_COPIES * hidden_bytes)
 
-    def _add(self, x: Float[Array, "tokens hidden"], y: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+    def _add_residual(self, x: Hidden, y: Hidden) -> Hidden:
         return (x + y.astype(jnp.float32) * self.residual_multiplier).astype(x.dtype)
 
 
-class Head(struct.PyTreeNode):
+class LmHead(struct.PyTreeNode):
     norm: RmsNorm
-    weight: Weight
+    projection: Matmul
     vocab_size: int = struct.field(pytree_node=False)
     divisor: float = struct.field(pytree_node=False, default=1.0)
 
-    def __call__(
-        self, x: Float[Array, "rows hidden"], rows_in_use: Int32[Array, ""], backend: Backend
-    ) -> Float32[Array, "rows local_vocab"]:
-        """This device's logits. Those of the vocabulary's padding are minus infinity."""
+    @property
+    def local_vocab(self) -> int:
+        """The width of one device's shard of the vocabulary, when the weight has that device's shape."""
+        return self.projection.weight.outputs
+
+    def __call__(self, x: Float[Array, "rows hidden"], context: Context) -> Float32[Array, "rows local_vocab"]:
+        """Returns the logits of this device's shard of the vocabulary. Those of its padding are minus infinity."""
         head = select_layer(self, 0)
-        logits = grouped_matmul(head.norm(x), head.weight, rows_in_use[None], backend, out_dtype=jnp.float32)
-        token = first_local(logits.shape[1]) + jnp.arange(logits.shape[1])
+        logits = head.projection(head.norm(x), context)
+        token = shard_offset(logits.shape[1]) + jnp.arange(logits.shape[1])
         return jnp.where(token < self.vocab_size, logits / self.divisor, -jnp.inf)
+
+    def cost(self, rows: float, backend: Backend, config: EngineConfig) -> Cost:
+        """Returns the cost of that many rows of logits, with the memory for sampling from them."""
+        cost = self.projection.cost(Workload(rows, rows), backend, config)
+        return cost._replace(scratch_bytes=LOGITS_COPIES * 4 * rows * self.local_vocab)
 
 
 class Decoder(struct.PyTreeNode):
-    """The whole model, or a stage of it: a range of layers, and those of the other parts that go with them."""
+    """A whole model, or one pipeline stage of it.
+
+    The same tree is used four times over. A family declares it with weight specs as leaves, the checkpoint turns those
+    into sources, the planner turns those into abstract arrays, and the loader into real ones.
+    """
 
     embedding: Embedding | None
-    blocks: tuple[Block, ...]  # declared, one for each layer; loaded, one for each stacked run of alike layers
-    head: Head | None
-    rope: Rope = struct.field(pytree_node=False)
-    vision: VisionTower | None = None  # a program of its own runs it
+    stack: LayerStack[DecoderLayer]
+    head: LmHead | None
+    vision: VisionTower | None = None  # it runs as a program of its own
     first_layer: int = struct.field(pytree_node=False, default=0)
 
     @property
-    def expert_layers(self) -> int:
-        return sum(stack.depth for stack in self.blocks if isinstance(stack.feed_forward, Moe))
+    def cache_layers(self) -> Counter[CacheSpec]:
+        """Each kind of cache that the layers declare, and how many of them keep it."""
+        return Counter(layer.mixer.cache_spec for layer in self.stack.layers)
+
+    @property
+    def experts_per_token(self) -> list[int]:
+        """The top-k of each MoE layer."""
+        return list(filter(None, (layer.feed_forward.experts_per_token for layer in self.stack.layers)))
+
+    def cost(self, workload: Workload, backend: Backend, config: EngineConfig) -> Cost:
+        """Returns the cost of a step that computes one row of logits for each sequence."""
+        of_kind = [layer.cost(workload, backend, config) for layer in self.stack.kinds]
+        layers = Cost.of_sequence(of_kind[kind] for kind in self.stack.order)
+        head = self.head.cost(workload.sequences, backend, config) if self.head else Cost()
+        return Cost(*map(sum, zip(layers, head, strict=True)))  # separate programs, whose scratch may be alive together
 
     def stage(self, layers: range) -> "Decoder":
-        """The tower goes with the head, since the host that schedules reads what both of them yield."""
-        is_last = layers.stop == len(self.blocks)
+        """Returns one pipeline stage. The vision tower goes with the head, since host 0 reads the outputs of both."""
+        is_last = layers.stop == len(self.stack.order)
         return self.replace(
             embedding=None if layers.start else self.embedding,
-            blocks=self.blocks[layers.start : layers.stop],
+            stack=LayerStack.of(self.stack.layers[layers.start : layers.stop]),
             head=self.head if is_last else None,
             vision=self.vision if is_last else None,
             first_layer=layers.start,
@@ -115,34 +172,38 @@ class Decoder(struct.PyTreeNode):
 
     def __call__(
         self,
-        x: Int32[Array, " tokens"] | Float[Array, "tokens hidden"],
-        pool: Pool,
+        x: Int32[Array, " tokens"] | Hidden,
+        caches: Caches,
         batch: RaggedBatch,
+        block_tables: BlockTables,
         position_shifts: Int32[Array, "tokens 3"] | None,
-        seen: Seen | None,
+        images: ImageEmbeddings | None,
         backend: Backend,
         dtype: Any,
-    ) -> tuple[Float[Array, "tokens hidden"], Pool, list[Int32[Array, "_ tokens top_k"]]]:
-        """The first stage takes tokens, and the others what the one before yields. Each has a pool of its own.
+    ) -> tuple[Hidden, Caches, Int32[Array, "moe_layers tokens top_k"] | None]:
+        """Runs the layers on token ids or, in a later stage, on the previous stage's hidden states.
 
-        The last result has the experts that each stack chose. It costs nothing in a program that drops it.
+        Returns the hidden states, the updated caches, and the experts that each MoE layer picked. The last of these
+        costs nothing in a program that does not use it.
         """
         _, positions = batch.locate(len(x))
         positions = positions[:, None] + (0 if position_shifts is None else position_shifts)
-        once = batch.token_count[None], plan_writes(batch, len(x), pool, backend), self.rope.at(positions)
-        context = Context(backend, batch, *lax.optimization_barrier(once))  # or XLA sinks them into the layers' loop
+        context = Context(backend, lax.optimization_barrier(batch.token_count[None]))
+        specs = [layer.mixer.cache_spec for layer in self.stack.kinds]
+        prepared = [
+            layer.mixer.prepare(caches[spec], batch, block_tables[spec], positions, backend)
+            for layer, spec in zip(self.stack.kinds, specs, strict=True)
+        ]
 
-        def run_layer(stack: Block, first: int, carry: tuple[Array, Pool, Array], _: None) -> tuple[Any, Chosen | None]:
-            x, pool, index = carry
-            x, pool, chosen = select_layer(stack, index)(x, pool, first + index, context)
-            return (seen.add(x, self.first_layer + first + index) if seen else x, pool, index + 1), chosen
+        def run_layer(layer: DecoderLayer, at: Position, carry: tuple[Hidden, Caches]) -> tuple[Any, ExpertIds | None]:
+            (x, caches), spec = carry, specs[at.kind]
+            in_cache = sum(count for count, other in zip(at.earlier, specs, strict=True) if other == spec)
+            x, cache, expert_ids = layer(x, caches[spec], jnp.asarray(in_cache, jnp.int32), prepared[at.kind], context)
+            x = images.add_after(self.first_layer + at.layer, x) if images else x
+            return (x, caches | {spec: cache}), expert_ids
 
         if self.embedding:
             x = self.embedding(x, dtype)
-            x = seen.embed(x) if seen else x
-        routes, first = [], 0
-        for stack in self.blocks:
-            (x, pool, _), chosen = lax.scan(partial(run_layer, stack, first), (x, pool, 0), length=stack.depth)
-            routes += [] if chosen is None else [chosen]
-            first += stack.depth
-        return x, pool, routes
+            x = images.embed(x) if images else x
+        (x, caches), routes = self.stack.scan(run_layer, (x, caches))
+        return x, caches, routes

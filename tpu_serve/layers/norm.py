@@ -1,4 +1,4 @@
-"""Normalization, in float32."""
+"""RMSNorm and LayerNorm, computed in float32."""
 
 from functools import partial
 
@@ -29,7 +29,10 @@ class LayerNorm(struct.PyTreeNode):
 
 
 def _mean_by_halves(x: Float32[Array, "*rows width"]) -> Float32[Array, "*rows"]:
-    """XLA:CPU orders a reduction by the size of the batch, so a token's result would depend on what runs beside it."""
+    """Computes the mean of the last axis by pairwise additions in a fixed order.
+
+    XLA:CPU orders a reduction by the size of the batch, so with `mean` a token's result would depend on its neighbours.
+    """
     width = x.shape[-1]
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, (1 << (width - 1).bit_length()) - width)])
     while x.shape[-1] > 1:

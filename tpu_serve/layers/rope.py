@@ -1,4 +1,4 @@
-"""Rotary position embeddings, on two halves of a head's first features."""
+"""Rotary position embeddings (RoPE) in the NeoX style, which pairs the two halves of a head's rotated features."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Float32, Int32
 
 
 class Rotation(NamedTuple):
+    """The angles for one step's tokens. Calling it rotates queries or keys."""
+
     cos: Float32[Array, "tokens 1 half"]
     sin: Float32[Array, "tokens 1 half"]
 
@@ -23,7 +25,7 @@ class Rotation(NamedTuple):
 class Rope:
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
-    axes: tuple[int, ...] | None = None  # the coordinate that each frequency follows, where a position has several
+    axes: tuple[int, ...] | None = None  # for M-RoPE, the coordinate of the position that each frequency uses
 
     def at(self, positions: Int32[Array, "tokens coordinates"]) -> Rotation:
         along = positions if self.axes is None else jnp.choose(np.array(self.axes), positions.T[..., None], mode="clip")

@@ -1,4 +1,4 @@
-"""One file a family. Each reads its config.json and declares a `Decoder` whose leaves say what to load."""
+"""The model families, one file each. A family reads config.json, and declares a `Decoder` of weight specs."""
 
 from typing import Any
 
@@ -25,13 +25,14 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def parse_family(config: dict[str, Any]) -> Family:
+    """Picks the family by config.json's architecture, and validates the config against it."""
     names, known = config.get("architectures"), f"the supported architectures are {', '.join(FAMILIES)}"
     name = str(names[0]) if isinstance(names, list) and names else None
     family = FAMILIES.get(name or "")
     if not family:
         problem = f"the architecture {name!r} is not supported" if name else "config.json names no architectures"
         raise CheckpointError(f"{problem}; {known}")
-    # A config may keep auto_map from before transformers knew its model. Then its type is one of ours.
+    # A config may keep auto_map from before transformers knew its model. Its model_type is then the usual one.
     if config.get("auto_map") and (model_type := config.get("model_type")) != family.model_type:
         raise CheckpointError(
             f"this {name} has the model_type {model_type!r:.80}, not {family.model_type!r}, so it is a variant that "

@@ -14,13 +14,13 @@ class _Dense(Family):
 
     def declare(self, rules: ShardingRules) -> Decoder:
         options = self.attention_options
-        blocks = [self.block(rules, layer, self.mlp(rules, f"{layer}.mlp"), **options) for layer in self.layers]
-        return self.decoder(rules, blocks)
+        layers = [self.layer(rules, layer, self.mlp(rules, f"{layer}.mlp"), **options) for layer in self.layers]
+        return self.decoder(rules, layers)
 
 
 class Llama(_Dense):
     model_type = "llama"
-    defaults: ClassVar = {"rope_theta": 1e4}  # Llama 2's configs predate the field
+    rope_defaults: ClassVar = {"rope_theta": 1e4}  # Llama 2's configs predate the field
 
     mlp_bias: Literal[False] = False
 

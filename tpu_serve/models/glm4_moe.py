@@ -1,15 +1,14 @@
-"""GLM-4.5: dense layers first, then experts beside a shared one, chosen by sigmoid scores. Rope turns half a head."""
+"""GLM-4.5: a few dense layers, then MoE layers with shared experts and a sigmoid router. RoPE is partial."""
 
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from tpu_serve.layers.decoder import Block, Decoder
-from tpu_serve.layers.feed_forward import Moe
-from tpu_serve.layers.routers import SigmoidRouter
+from tpu_serve.layers.decoder import Decoder, DecoderLayer
+from tpu_serve.layers.feed_forward import Moe, SigmoidRouter
 from tpu_serve.models.moe_family import MoeFamily
 from tpu_serve.models.weight_specs import projection, vector
-from tpu_serve.sharding.rules import ShardingRules, whole
+from tpu_serve.sharding.rules import ShardingRules, replicated
 from tpu_serve.validation import Count, Integer, Positive, Width
 
 Natural = Annotated[Integer, Field(ge=0)]
@@ -17,7 +16,7 @@ Natural = Annotated[Integer, Field(ge=0)]
 
 class Glm4Moe(MoeFamily):
     model_type = "glm4_moe"
-    defaults: ClassVar = {"partial_rotary_factor": 0.5}
+    rope_defaults: ClassVar = {"partial_rotary_factor": 0.5}
 
     moe_intermediate_size: Width
     n_shared_experts: Annotated[Natural, Field(le=64)]
@@ -43,16 +42,16 @@ class Glm4Moe(MoeFamily):
         return self
 
     def declare(self, rules: ShardingRules) -> Decoder:
-        return self.decoder(rules, [self._block(rules, layer, index) for index, layer in enumerate(self.layers)])
+        return self.decoder(rules, [self._layer(rules, layer, index) for index, layer in enumerate(self.layers)])
 
-    def _block(self, rules: ShardingRules, layer: str, index: int) -> Block:
+    def _layer(self, rules: ShardingRules, layer: str, index: int) -> DecoderLayer:
         feed_forward = (self.mlp if index < self.first_k_dense_replace else self._moe)(rules, f"{layer}.mlp")
-        return self.block(rules, layer, feed_forward, qk_norm=self.use_qk_norm, output_bias=False)
+        return self.layer(rules, layer, feed_forward, qk_norm=self.use_qk_norm, output_bias=False)
 
     def _moe(self, rules: ShardingRules, module: str) -> Moe:
         router = SigmoidRouter(
-            self.router_weight(f"{module}.gate.weight"),
-            vector(projection(whole(self.num_experts), f"{module}.gate.e_score_correction_bias")),
+            self.router_logits(f"{module}.gate.weight"),
+            vector(projection(replicated(self.num_experts), f"{module}.gate.e_score_correction_bias")),
             top_k=self.num_experts_per_tok,
             groups=self.n_group,
             top_groups=self.topk_group,
@@ -60,5 +59,5 @@ class Glm4Moe(MoeFamily):
             multiplier=self.routed_scaling_factor,
         )
         width = self.moe_intermediate_size * self.n_shared_experts
-        shared = self.mlp(rules, f"{module}.shared_experts", width) if width else None
-        return self.moe(rules, [module], self.moe_intermediate_size, router).replace(shared=shared)
+        shared = self.mlp(rules, f"{module}.shared_experts", width, "shared experts") if width else None
+        return self.moe(rules, [module], self.moe_intermediate_size, router).replace(shared_experts=shared)

@@ -1,15 +1,17 @@
-"""What the families with experts have in common."""
+"""`MoeFamily`, the base of the mixture-of-experts models."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from tpu_serve.layers.feed_forward import Moe
-from tpu_serve.layers.routers import Router, SoftmaxRouter
+from tpu_serve.layers.feed_forward import Moe, Router, SoftmaxRouter
 from tpu_serve.models.family import Family
 from tpu_serve.models.weight_specs import TensorRef, matrix, projection
-from tpu_serve.sharding.rules import ShardingRules, whole
+from tpu_serve.operands.epilogue import SWIGLU
+from tpu_serve.ops.experts import RoutedExperts, SoftmaxTopK
+from tpu_serve.ops.matmul import Matmul
+from tpu_serve.sharding.rules import ShardingRules, replicated
 from tpu_serve.validation import Few
 
 
@@ -17,21 +19,19 @@ class MoeFamily(Family):
     num_experts: Few = Field(validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts"))
     num_experts_per_tok: Few
 
-    @property
-    def rows_per_token(self) -> int:
-        return self.num_experts_per_tok
-
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
         if self.num_experts_per_tok > self.num_experts:
             raise ValueError("num_experts_per_tok exceeds the number of experts")
         return self
 
-    def router_weight(self, *names: str) -> Any:
-        return matrix([projection(whole(self.num_experts), *names)], whole(self.hidden_size), role="sensitive")
+    def router_logits(self, *names: str) -> Matmul:
+        experts, hidden = replicated(self.num_experts), replicated(self.hidden_size)
+        return Matmul(matrix([projection(experts, *names)], hidden, role="sensitive"), "router", out_dtype="float32")
 
     def router(self, *names: str, renormalize: bool) -> SoftmaxRouter:
-        return SoftmaxRouter(self.router_weight(*names), self.num_experts_per_tok, renormalize)
+        pick = SoftmaxTopK(self.num_experts, self.num_experts_per_tok, renormalize)
+        return SoftmaxRouter(self.router_logits(*names), pick)
 
     def moe(
         self,
@@ -40,15 +40,20 @@ class MoeFamily(Family):
         width: int,
         router: Router,
         *,
-        each: Sequence[str] = (),
+        per_expert: Sequence[str] = (),
         fused: Sequence[str] = (),
     ) -> Moe:
-        """Beside the usual names, a family may have its own: for `each` expert's gate, up and down, or all `fused`."""
-        experts, inner = rules.experts(self.num_experts, width)
-        hidden = whole(self.hidden_size)
+        """Declares an MoE layer, whose experts a checkpoint may store one by one or fused, under any of `modules`.
 
-        def places(index: int) -> list[TensorRef]:
-            single = [names[index] for names in (each, ("gate_proj", "up_proj", "down_proj")) if names]
+        transformers' usual names are always tried. A family that has others gives them: `per_expert` names an expert's
+        gate, up and down projections, and `fused` names the gate_up and down tensors of all experts.
+        """
+        experts, inner = rules.experts(self.num_experts, width)
+        hidden = replicated(self.hidden_size)
+
+        def refs(index: int) -> list[TensorRef]:
+            """Lists where the gate (0), up (1) or down (2) projection may be stored."""
+            single = [names[index] for names in (per_expert, ("gate_proj", "up_proj", "down_proj")) if names]
             joined = [names[index // 2] for names in (fused, ("experts.gate_up_proj", "experts.down_proj")) if names]
             part = (index, 2) if index < 2 else (0, 1)
             return [
@@ -56,5 +61,6 @@ class MoeFamily(Family):
                 *(TensorRef(f"{module}.{name}", *part) for module in modules for name in joined),
             ]
 
-        gate_up = matrix([projection(inner, *places(0)), projection(inner, *places(1))], hidden, experts)
-        return Moe(router, gate_up, matrix([projection(hidden, *places(2))], inner, experts), None, self.num_experts)
+        gate_up = matrix([projection(inner, *refs(0)), projection(inner, *refs(1))], hidden, experts)
+        down = matrix([projection(hidden, *refs(2))], inner, experts)
+        return Moe(router, RoutedExperts(gate_up, down, self.num_experts, self.num_experts_per_tok, SWIGLU))

@@ -1,4 +1,4 @@
-"""Qwen3-MoE: norms on queries and keys, and experts in all layers but those that the config keeps dense."""
+"""Qwen3-MoE: norms on queries and keys, and experts in every layer that the config does not keep dense."""
 
 from typing import Literal
 
@@ -19,11 +19,11 @@ class Qwen3Moe(MoeFamily):
     use_sliding_window: Literal[False] = False
 
     def declare(self, rules: ShardingRules) -> Decoder:
-        blocks = [
-            self.block(rules, layer, self._feed_forward(rules, f"{layer}.mlp", index), qk_norm=True)
+        layers = [
+            self.layer(rules, layer, self._feed_forward(rules, f"{layer}.mlp", index), qk_norm=True)
             for index, layer in enumerate(self.layers)
         ]
-        return self.decoder(rules, blocks)
+        return self.decoder(rules, layers)
 
     def _feed_forward(self, rules: ShardingRules, module: str, index: int) -> Mlp | Moe:
         if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:

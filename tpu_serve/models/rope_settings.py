@@ -1,4 +1,4 @@
-"""A config's rope settings, and the frequencies that they mean."""
+"""A config's RoPE settings, and the frequencies that follow from them."""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class RopeSettings(BaseModel):
 
     @staticmethod
     def gather(config: Mapping[str, Any]) -> dict[str, Any]:
-        """transformers 5 has them all in rope_parameters; 4 has some at the top, and the rest in rope_scaling."""
+        """Collects the settings: from rope_parameters (transformers 5), or the top level and rope_scaling (4)."""
         top = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
         found = {"original_max_position_embeddings": config.get("max_position_embeddings")}
         for section in (top, config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
@@ -58,7 +58,7 @@ class RopeSettings(BaseModel):
         return Rope(tuple(plain * (1 - stretched + stretched / self.factor)), self._amplitude)
 
     def _stretched(self, plain: Float[np.ndarray, " half"], width: int) -> Float[np.ndarray, " half"]:
-        """How far each frequency is slowed, from 0 to 1. Those that turned often in training are left alone."""
+        """Returns how much of the scaling each frequency gets, from 0 to 1. High frequencies are left alone."""
         turns = plain * self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
             return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])

@@ -1,4 +1,8 @@
-"""What a model asks of a checkpoint. A declared model has these as its leaves, where the loaded one has arrays."""
+"""Specs of the tensors that a model needs from a checkpoint, and of how they are sharded.
+
+A declared model has these as its leaves, where the loaded model has arrays. The functions that build them return `Any`,
+so that a spec can stand in a field that is typed as an array.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,20 +12,20 @@ from tpu_serve.sharding.rules import Shard
 
 
 class TensorRef(NamedTuple):
-    """A tensor's name, and which of its equal runs of outputs is meant.
+    """Where a checkpoint may store a projection: the tensor's name, and which of its `parts` equal slices of outputs.
 
-    For experts, a name with `{expert}` stands for one tensor each, and a name without for all of them fused.
+    For experts, a name with `{expert}` means one tensor for each expert, and a name without means one fused tensor.
     """
 
     name: str
     part: int = 0
     parts: int = 1
-    kernel: tuple[int, ...] | None = None  # a convolution's shape for the inputs
+    kernel: tuple[int, ...] | None = None  # if the tensor is a convolution, the shape that its inputs have in the file
 
 
 @dataclass(frozen=True)
 class Projection:
-    """One projection's outputs, and the places where publishers store them. The first that exists is used."""
+    """One projection: how its outputs are sharded, and the names that it may have. The first that exists is used."""
 
     shard: Shard
     places: tuple[TensorRef, ...]
@@ -31,12 +35,15 @@ def projection(shard: Shard, *places: str | TensorRef) -> Projection:
     return Projection(shard, tuple(TensorRef(place) if isinstance(place, str) else place for place in places))
 
 
-Role = Literal["projection", "sensitive", "embedding"]  # only projections are quantized while loading
+# Only projections are quantized while loading. "sensitive" marks routers, the LM head and the vision tower.
+Role = Literal["projection", "sensitive", "embedding"]
 
 
 @dataclass(frozen=True)
 class MatrixSpec:
-    parts: tuple[Projection, ...]  # joined on each device, each with its own scales
+    """Becomes a `Weight`."""
+
+    parts: tuple[Projection, ...]  # concatenated on each device, as q, k and v are; each keeps its own scales
     inputs: Shard
     experts: Shard | None
     role: Role
@@ -44,12 +51,14 @@ class MatrixSpec:
 
 @dataclass(frozen=True)
 class VectorSpec:
+    """Becomes a float32 vector, such as a bias or a norm's weight."""
+
     parts: tuple[Projection, ...]
 
 
 @dataclass(frozen=True)
 class CacheScalesSpec:
-    """Those of an attention module's keys and values, which only a cache in FP8 has."""
+    """Becomes an attention module's k_scale and v_scale if the KV cache is in FP8, and otherwise None."""
 
     module: str
     kv_heads: Shard

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
 
@@ -18,6 +19,10 @@ class Epilogue:
     name: str
     projections: int
     function: Callable[..., Float32[Array, "rows outputs"]]
+
+    def apply(self, product: Float32[Array, "rows all_outputs"]) -> Float32[Array, "rows outputs"]:
+        """Applies the function to a product with the whole weight."""
+        return self.function(*jnp.split(product, self.projections, axis=1))
 
 
 IDENTITY = Epilogue("identity", 1, lambda y: y)

@@ -1,1 +1,1 @@
-"""One entry an operation: its XLA reference, and the choice among its kernels."""
+"""The operations that layers are built from. Each runs on the back end, and answers the planner and the self-check."""

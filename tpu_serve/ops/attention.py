@@ -1,129 +1,161 @@
-"""Causal attention of a ragged batch over a paged pool, which gains the batch's keys and values in place."""
+"""The attention operations: causal over a paged KV cache for text, and bidirectional for images."""
 
+from collections import OrderedDict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Float32, Int32, Shaped
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
 from tpu_serve.backends.backend import Backend
-from tpu_serve.backends.cpu import calls as cpu
-from tpu_serve.operands.ragged import MASKED, RaggedBatch, pad_rows, round_up, tile_visits
-from tpu_serve.ops.layouts import as_stored
-from tpu_serve.ops.pool import Pool, from_rows, to_rows, unit_of
-from tpu_serve.pallas_kernels.tpu import kv_write
-from tpu_serve.pallas_kernels.tpu import paged_attention as tpu
+from tpu_serve.backends.reference import REFERENCES
+from tpu_serve.config import EngineConfig
+from tpu_serve.operands.kv_cache import KVCache, from_rows, to_rows, unit_of
+from tpu_serve.operands.ragged import BlockTable, RaggedBatch, round_up
+from tpu_serve.operands.weight import FP8
+from tpu_serve.ops.caches import FullAttentionSpec
+from tpu_serve.ops.operation import (
+    Check,
+    CheckSizes,
+    Context,
+    Cost,
+    Errors,
+    Kernel,
+    Operation,
+    Workload,
+    relative_error,
+)
+from tpu_serve.pallas_kernels.tpu.paged_attention import CHUNK_TOKENS, FETCH_TOKENS
 
-Writes = kv_write.Patches | tuple[Int32[Array, " tokens"], Int32[Array, " tokens"]]  # else a page and a row each
+# The check's batch has two decodes, a draft, a prefill chunk and an unused entry. They cross the kernels' tile edges.
+CHECK_QUERIES = (1, 1, 4, 150, 0)
+CHECK_LENGTHS = (FETCH_TOKENS + 9, 1, CHUNK_TOKENS + 2, CHUNK_TOKENS + 190, 0)
+CHECK_SLOTS = (3, 1, 4, 2, 0)
+BEYOND_32_BITS = 2**32 + 2**28  # an offset into the cache, in elements
 
-TILE_TOKENS, BLOCK_TOKENS = 32, 256
-
-
-def plan_writes(batch: RaggedBatch, tokens: int, pool: Pool, backend: Backend) -> Writes:
-    """Where the batch's tokens go. It is the same in each layer, and XLA would not move it out of their loop."""
-    _, pages, page_size, _ = pool.shape
-    if backend.kernels == "pallas":
-        return kv_write.plan_patches(batch, tokens, page_size, pool.dtype)
-    sequence, position = batch.locate(tokens)
-    page = jnp.where(jnp.arange(tokens) < batch.token_count, batch.page_table[sequence, position // page_size], pages)
-    return page, position % page_size
+Heads = Float[Array, "rows heads head_dim"]
 
 
-def paged_attention(
-    queries: Float[Array, "tokens kv_heads group head_dim"],
-    keys: Float[Array, "tokens kv_heads head_dim"],
-    values: Float[Array, "tokens kv_heads head_dim"],
-    pool: Pool,
-    layer: Int32[Array, ""],
-    batch: RaggedBatch,
-    writes: Writes,
-    backend: Backend,
-    *,
-    scale: float,
-    cache_scales: Float32[Array, "2 kv_heads"] | None = None,
-) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pool]:
-    """All writes come before any read, so a sequence may attend to pages that another fills in the same call.
+class AttentionMetadata(NamedTuple):
+    """What paged attention needs to know of a step. It is the same in every layer."""
 
-    A pool of FP8 needs `cache_scales`, by which its keys and values are divided. The kernels never see them.
+    batch: RaggedBatch
+    block_table: BlockTable
+    destinations: Any  # where the step's keys and values go, in the form that the back end's write wants
+
+
+class PagedAttention(Operation):
+    """Writes the step's keys and values into the cache in place, and then attends over the cache.
+
+    All writes come before any read, so a sequence may attend to blocks that another one fills in the same step.
     """
-    if cache_scales is None:
-        return _attend(queries, to_rows(keys, values, pool), pool, layer, batch, writes, backend, scale)
-    rows = to_rows(keys / cache_scales[0, :, None], values / cache_scales[1, :, None], pool)
-    of_keys, of_values = cache_scales[..., None, None] * unit_of(pool)
-    out, pool = _attend((queries * of_keys).astype(queries.dtype), rows, pool, layer, batch, writes, backend, scale)
-    return (out * of_values).astype(out.dtype), pool
 
+    cache_scales: Float32[Array, "*layers 2 kv_heads"] | None  # an FP8 cache holds keys and values divided by these
+    kv_heads: int = struct.field(pytree_node=False)  # on each device
+    group: int = struct.field(pytree_node=False)  # the query heads for each KV head
+    head_dim: int = struct.field(pytree_node=False)
+    scale: float = struct.field(pytree_node=False)
 
-def _attend(
-    queries: Float[Array, "tokens kv_heads group head_dim"],
-    rows: Shaped[Array, "tokens width"],
-    pool: Pool,
-    layer: Int32[Array, ""],
-    batch: RaggedBatch,
-    writes: Writes,
-    backend: Backend,
-    scale: float,
-) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pool]:
-    if isinstance(writes, kv_write.Patches) and backend.chip:
-        pool = kv_write.write_kv(rows, pool, layer, writes, chip=backend.chip, interpret=backend.interpret)
-        out = tpu.paged_attention(
-            queries, pool, layer, batch, scale=scale, chip=backend.chip, interpret=backend.interpret
+    @property
+    def cache_spec(self) -> FullAttentionSpec:
+        return FullAttentionSpec(self.kv_heads, self.head_dim)
+
+    def prepare(
+        self, cache: KVCache, batch: RaggedBatch, block_table: BlockTable, tokens: int, backend: Backend
+    ) -> AttentionMetadata:
+        destinations = backend.prepare_write_kv(cache, batch, block_table, tokens)
+        # The barrier keeps XLA from sinking this work into the loop over the layers.
+        return AttentionMetadata(batch, block_table, jax.lax.optimization_barrier(destinations))
+
+    def __call__(
+        self,
+        queries: Float[Array, "tokens kv_heads group head_dim"],
+        keys: Float[Array, "tokens kv_heads head_dim"],
+        values: Float[Array, "tokens kv_heads head_dim"],
+        cache: KVCache,
+        layer: Int32[Array, ""],
+        metadata: AttentionMetadata,
+        backend: Backend,
+    ) -> tuple[Float[Array, "tokens kv_heads group head_dim"], KVCache]:
+        """The scales of an FP8 cache are folded into the queries and the output, so the kernels never see them."""
+        if (scales := self.cache_scales) is not None:
+            keys, values = keys / scales[0, :, None], values / scales[1, :, None]
+            key_scales, value_scales = scales[..., None, None] * unit_of(cache)
+            queries = (queries * key_scales).astype(queries.dtype)
+        cache = backend.write_kv(to_rows(keys, values, cache), cache, layer, metadata.destinations)
+        out = backend.paged_attention(queries, cache, layer, metadata.batch, metadata.block_table, scale=self.scale)
+        return out if scales is None else (out * value_scales).astype(out.dtype), cache
+
+    def cost(self, workload: Workload, backend: Backend, config: EngineConfig) -> Cost:
+        row = backend.cache_row(self.kv_heads, self.head_dim, config.cached_dtype)
+        return Cost(
+            bytes_read=workload.sequences * workload.context_length * row.width * jnp.dtype(row.dtype).itemsize,
+            flops=4 * workload.tokens * workload.context_length * self.kv_heads * self.group * self.head_dim,
         )
-        return out, pool
-    pool = pool.at[layer, *writes].set(rows, mode="drop")
-    if backend.kernels == "triton" and backend.card:
-        from tpu_serve.pallas_kernels.gpu import paged_attention as gpu
 
-        out = gpu.paged_attention(
-            queries, pool, layer, batch, scale=scale, card=backend.card, interpret=backend.interpret
+    def kernels(self, backend: Backend, config: EngineConfig) -> Iterator[Kernel]:
+        name = f"{backend.implementation('paged_attention')}" + ", write_kv" * _has_write_kernel(backend)
+        reason = "the cache follows dtype" if config.kv_cache_dtype == "auto" else "kv_cache_dtype is set"
+        yield Kernel("attention", name, f"{config.cached_dtype} cache by {config.activation_dtype} queries", reason)
+
+    def checks(self, backend: Backend, config: EngineConfig, sizes: CheckSizes) -> Iterator[Check]:
+        if backend.implementation("paged_attention").is_pallas:
+            heads = f"{self.kv_heads} x {self.group} heads of {self.head_dim}, {config.cached_dtype} cache"
+            name = f"paged_attention{' and write_kv' * _has_write_kernel(backend)} ({heads})"
+            yield Check(name, partial(self._compare, backend, config, sizes))
+
+    def _compare(self, backend: Backend, config: EngineConfig, sizes: CheckSizes, key: PRNGKeyArray) -> Errors:
+        batch, table, num_blocks = _check_batch(sizes.block_size, backend)
+        tokens, heads = sum(CHECK_QUERIES) + 8, (self.kv_heads, self.head_dim)
+        row, keys = backend.cache_row(*heads, config.cached_dtype), jax.random.split(key, 3)
+        old = jax.random.normal(keys[0], (2, 2 * num_blocks * sizes.block_size, *heads))
+        cache = to_rows(old[0], old[1], jnp.zeros(row.width, row.dtype)).reshape(2, num_blocks, sizes.block_size, -1)
+        queries = jax.random.normal(
+            keys[1], (tokens, self.kv_heads, self.group, self.head_dim), config.activation_dtype
         )
-        return out, pool
-    attend = cpu.paged_attention if backend.kernels == "native" else _reference
-    return attend(queries, pool, layer, batch, scale).astype(queries.dtype), pool
+        new = jax.random.normal(keys[2], (2, tokens, *heads), config.activation_dtype)
+        queries, new, cache, batch, table = jax.lax.optimization_barrier((queries, new, cache, batch, table))
+        scales = jnp.full((2, self.kv_heads), 0.75) if config.cached_dtype == FP8 else None
+        attention = self.replace(cache_scales=scales, scale=self.head_dim**-0.5)
 
-
-def _reference(
-    queries: Float[Array, "tokens kv_heads group head_dim"],
-    pool: Pool,
-    layer: Int32[Array, ""],
-    batch: RaggedBatch,
-    scale: float,
-) -> Float[Array, "tokens kv_heads group head_dim"]:
-    """An online softmax in loops of dynamic length, so that the work follows the tokens in use."""
-    tokens, kv_heads, _, head_dim = queries.shape
-    page_size = pool.shape[2]
-    pages_per_block = min(max(BLOCK_TOKENS // page_size, 1), batch.page_table.shape[1])
-    block_tokens, tile_tokens = pages_per_block * page_size, min(TILE_TOKENS, tokens)
-    queries = pad_rows(queries, round_up(tokens, tile_tokens)).astype(jnp.float32)
-    starts, ends = batch.query_offsets[:-1], batch.query_offsets[1:]
-    visits = tile_visits(starts, ends, tile_tokens, capacity=len(queries) // tile_tokens + len(starts) - 1)
-
-    def visit(i: Array, out: Array) -> Array:
-        sequence, first = visits.span[i], visits.tile[i] * tile_tokens
-        tile = lax.dynamic_slice_in_dim(queries, first, tile_tokens)
-        token = (first + jnp.arange(tile_tokens))[:, None, None, None]
-        position = token + batch.lengths[sequence] - ends[sequence]
-        length = jnp.minimum(position.max() + 1, batch.lengths[sequence])
-
-        def fold(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            previous, total, weighted = state
-            pages = batch.page_table.at[sequence, block * pages_per_block + jnp.arange(pages_per_block)].get(
-                mode="clip"
+        def attend(backend: Backend, layers_before: int) -> tuple[Array, Array]:
+            deep, layer = jnp.pad(cache, [(layers_before, 0), (0, 0), (0, 0), (0, 0)]), jnp.int32(layers_before + 1)
+            metadata = attention.prepare(deep, batch, table, tokens, backend)
+            out, written = attention(queries, new[0], new[1], deep, layer, metadata, backend)
+            return out[: sum(CHECK_QUERIES)], jnp.stack(
+                from_rows(written[layers_before:].reshape(-1, row.width), *heads)
             )
-            key_position = block * block_tokens + jnp.arange(block_tokens)
-            rows = as_stored(pool[layer, pages]).reshape(block_tokens, -1)
-            rows = jnp.where((key_position < length)[:, None], rows, 0)  # 0 * NaN is NaN
-            keys, values = (each.astype(jnp.float32) for each in from_rows(rows, kv_heads, head_dim))
-            scores = jnp.einsum("thgd,shd->thgs", tile, keys, precision="highest") * scale
-            scores = jnp.where(key_position <= position, scores, MASKED)
-            maximum = jnp.maximum(previous, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - maximum), jnp.exp(previous - maximum)
-            update = jnp.einsum("thgs,shd->thgd", weights, values, precision="highest")
-            return maximum, decay * total + weights.sum(-1, keepdims=True), decay * weighted + update
 
-        zeros = jnp.zeros_like(tile[..., :1])
-        initial = (zeros + MASKED, zeros, jnp.zeros_like(tile))
-        _, total, weighted = lax.fori_loop(0, -(-length // block_tokens), fold, initial)
-        ours = (token >= starts[sequence]) & (token < ends[sequence])
-        result = jnp.where(ours, weighted / total, lax.dynamic_slice_in_dim(out, first, tile_tokens))
-        return lax.dynamic_update_slice_in_dim(out, result, first, axis=0)
+        offset = min(sizes.cache_rows * row.width, BEYOND_32_BITS) if backend.addresses_by_array_size else 0
+        got, got_cache = attend(backend, offset // cache[0].size)
+        want, want_cache = attend(backend.preferring(*REFERENCES), 0)
+        # A wrong write also spoils the attention, so it is listed first.
+        return OrderedDict(write_kv=relative_error(got_cache, want_cache), paged_attention=relative_error(got, want))
 
-    return lax.fori_loop(0, visits.used, visit, jnp.zeros_like(queries))[:tokens]
+
+class FullAttention(Operation):
+    """Bidirectional attention among an image's patches."""
+
+    def __call__(self, queries: Heads, keys: Heads, values: Heads, context: Context) -> Heads:
+        return context.backend.full_attention(queries, keys, values, context.num_tokens[0])
+
+    def kernels(self, backend: Backend, config: EngineConfig) -> Iterator[Kernel]:
+        name = str(backend.implementation("full_attention"))
+        yield Kernel("vision attention", name, config.activation_dtype, "it has no kernel of its own")
+
+
+def _has_write_kernel(backend: Backend) -> bool:
+    return backend.implementation("write_kv").is_pallas
+
+
+def _check_batch(block_size: int, backend: Backend) -> tuple[RaggedBatch, BlockTable, int]:
+    """Returns the check's batch, a block table that scatters it over the cache, and the number of blocks."""
+    counts = np.array([-(-length // block_size) for length in CHECK_LENGTHS])
+    rows = np.zeros((len(counts), 1, round_up(counts.max(), backend.block_table_alignment)), np.int32)
+    rows[np.arange(rows.shape[2]) < counts[:, None, None]] = np.random.default_rng(0).permutation(counts.sum())
+    batch = RaggedBatch(*map(jnp.array, (np.cumsum([0, *CHECK_QUERIES]), CHECK_LENGTHS, CHECK_SLOTS)))
+    return batch, jnp.array(rows[np.argsort(CHECK_SLOTS)]), int(counts.sum())

@@ -1,124 +1,114 @@
-"""The matrix product, for experts and dense layers alike: a dense layer is a single group."""
+"""The matmul of a dense layer, and the costs, descriptions and checks that it shares with the experts' matmuls."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Int32, Shaped
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from tpu_serve.backends.backend import Backend
-from tpu_serve.backends.cpu import calls as cpu
-from tpu_serve.operands.epilogue import IDENTITY, SWIGLU
-from tpu_serve.operands.ragged import group_visits, pad_rows, round_up
-from tpu_serve.operands.weight import NIBBLES, Weight, reinterpret, round_rows
-from tpu_serve.ops.layouts import as_stored
-from tpu_serve.pallas_kernels.tpu import grouped_matmul as tpu
+from tpu_serve.backends.backend import Backend, Implementation
+from tpu_serve.backends.reference import REFERENCES
+from tpu_serve.config import EngineConfig
+from tpu_serve.operands.epilogue import IDENTITY, Epilogue
+from tpu_serve.operands.weight import Weight
+from tpu_serve.ops.operation import (
+    Check,
+    CheckSizes,
+    Context,
+    Cost,
+    Errors,
+    Kernel,
+    Operation,
+    Workload,
+    relative_error,
+)
 
-
-def grouped_matmul(
-    x: Float[Array, "tokens inputs"],
-    weight: Weight,
-    group_sizes: Int32[Array, " groups"],
-    backend: Backend,
-    *,
-    sources: Int32[Array, " rows"] | None = None,
-    gated: bool = False,
-    out_dtype: Any = None,
-    rows_per_group: int | None = None,
-) -> Float[Array, "rows outputs"]:
-    """Multiplies each run of rows by its group's matrix. Rows after the last group come out undefined, NaN included.
-
-    The rows are `x[sources]`, or else `x` itself.
-    If `gated`, a matrix's outputs are a gate and an up projection, and the result is `silu(gate) * up`.
-    `rows_per_group` is the size that a group is expected to have; it only tunes the tiles.
-    """
-    out_dtype = out_dtype or x.dtype
-    rows_per_group = rows_per_group or max(len(x if sources is None else sources) // weight.groups, 1)
-    x = jnp.pad(x, ((0, 0), (0, weight.inputs - x.shape[1])))
-    options: Any = {"epilogue": SWIGLU if gated else IDENTITY, "out_dtype": out_dtype, "rows_per_group": rows_per_group}
-    if backend.kernels == "triton" and backend.card:
-        from tpu_serve.pallas_kernels.gpu import grouped_matmul as gpu
-
-        options |= {"sources": sources, "card": backend.card, "interpret": backend.interpret}
-        return gpu.grouped_matmul(x, weight, group_sizes, **options)
-    x = x if sources is None else x[sources]
-    if backend.kernels == "pallas" and backend.chip:
-        return tpu.grouped_matmul(x, weight, group_sizes, chip=backend.chip, interpret=backend.interpret, **options)
-    if backend.kernels == "native":
-        return cpu.grouped_matmul(x, weight, group_sizes, gated).astype(out_dtype)
-    return _reference(x, weight, group_sizes, gated, out_dtype, rows_per_group)
+# The checks' group sizes, for the smallest tiles and for the largest. One group is empty, and one spans two tiles.
+DECODE_GROUPS, PREFILL_GROUPS = (3, 0, 37, 1), (9, 0, 290, 1)
+PADDING_ROWS = 7
+ROW_COPIES = 3  # the float32 copies of a matmul's rows that XLA may keep alive at once
 
 
-def _reference(
-    x: Float[Array, "rows inputs"],
-    weight: Weight,
-    group_sizes: Int32[Array, " groups"],
-    gated: bool,
-    out_dtype: Any,
-    rows_per_group: int,
-) -> Float[Array, "rows outputs"]:
-    """A loop over the tiles of the groups in use. `lax.ragged_dot` multiplies by every expert, except on a TPU."""
-    rows = len(x)
-    tile_rows = min(max(rows_per_group, 8), 512, rows)
-    x = pad_rows(x, round_up(rows, tile_rows))
-    offsets, visits = group_visits(group_sizes, tile_rows, len(x) // tile_rows)
+class Matmul(Operation):
+    weight: Weight
+    label: str = struct.field(pytree_node=False)  # what the plan's report calls the layers that it belongs to
+    epilogue: Epilogue = struct.field(pytree_node=False, default=IDENTITY)
+    out_dtype: str | None = struct.field(pytree_node=False, default=None)  # by default, that of the input
 
-    def visit(i: Array, out: Array) -> Array:
-        group, first_row = visits.span[i], visits.tile[i] * tile_rows
-        y = _product(lax.dynamic_slice_in_dim(x, first_row, tile_rows), weight, group)
-        if gated:
-            gate, up = jnp.split(y, 2, axis=1)
-            y = jax.nn.silu(gate) * up
-        row = first_row + jnp.arange(tile_rows)[:, None]
-        ours = (row >= offsets[group]) & (row < offsets[group + 1])
-        y = jnp.where(ours, y, lax.dynamic_slice_in_dim(out, first_row, tile_rows))
-        return lax.dynamic_update_slice_in_dim(out, y, first_row, axis=0)
+    def __call__(self, x: Float[Array, "tokens inputs"], context: Context) -> Float[Array, "tokens outputs"]:
+        return context.backend.grouped_matmul(
+            x, self.weight, context.num_tokens, epilogue=self.epilogue, out_dtype=self.out_dtype
+        )
 
-    out = jnp.zeros((len(x), weight.outputs // (2 if gated else 1)), jnp.float32)
-    return lax.fori_loop(0, visits.used, visit, out)[:rows].astype(out_dtype)
+    def cost(self, workload: Workload, backend: Backend, config: EngineConfig) -> Cost:
+        return matmul_cost(self.weight, workload.tokens, backend)
+
+    def kernels(self, backend: Backend, config: EngineConfig) -> Iterator[Kernel]:
+        yield matmul_kernel(self.label, backend.implementation("grouped_matmul"), self.weight, config)
+
+    def checks(self, backend: Backend, config: EngineConfig, sizes: CheckSizes) -> Iterator[Check]:
+        return matmul_checks(self.weight, self.epilogue, config.activation_dtype, self.out_dtype, backend)
 
 
-def _slice_values(weight: Weight, group: Int32[Array, ""]) -> Shaped[Array, "_ _"]:
-    """One matrix, taken so that the TPU compiler does not first copy the whole stack into a layout that it prefers."""
-    stack, (rows, columns) = weight.values, weight.values.shape[2:]
-    if stack.dtype.itemsize == 2 and not rows % 16:  # for v7x it would retile these, unless they are two-dimensional
-        first = (jnp.asarray(weight.layer) * weight.groups + group) * rows
-        own = lax.dynamic_slice_in_dim(stack.reshape(-1, columns), first, rows)
-    else:
-        own = stack[weight.layer, group]
-    return as_stored(own) if weight.blocks > 1 else own
+def matmul_cost(weight: Weight, tokens: float, backend: Backend, top_k: int = 1, experts: int = 1) -> Cost:
+    """Returns the cost of one layer of a weight, if each token picks `top_k` of the `experts` evenly at random."""
+    chance = top_k / experts
+    size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(weight)) / weight.layers
+    flops = 2 * tokens * chance * weight.groups * weight.inputs * weight.outputs
+    is_fast = weight.scheme.quantize_activations and backend.is_fast(weight.scheme.dtype)
+    scratch = 4 * ROW_COPIES * tokens * top_k * max(weight.inputs, weight.outputs)
+    return Cost(size * (1 - (1 - chance) ** tokens), flops / 2 if is_fast else flops, scratch)
 
 
-def _product(x: Float[Array, "rows inputs"], weight: Weight, group: Int32[Array, ""]) -> Float[Array, "rows outputs"]:
-    def by_output(own: Array) -> Array:
-        return own if weight.scheme.outputs_first else own.reshape(-1, weight.outputs).T
+def matmul_kernel(label: str, implementation: Implementation, weight: Weight, config: EngineConfig) -> Kernel:
+    scheme, blocks = weight.scheme, f" in blocks of {weight.inputs // weight.blocks}" if weight.blocks > 1 else ""
+    activations = scheme.dtype if scheme.quantize_activations else config.activation_dtype
+    arithmetic = f"{scheme.dtype} weights{blocks} by {activations} activations"
+    return Kernel(label, str(implementation), arithmetic, scheme.reason)
 
-    def matrix(stack: Array) -> Array:
-        own = stack[weight.layer, group]
-        return by_output(as_stored(own) if weight.scheme.outputs_first and weight.blocks > 1 else own)
 
-    values, row_scales = by_output(_slice_values(weight, group)), None
-    if weight.scheme.dtype == "int4":
-        values = (values[..., None] << (28 - 4 * jnp.arange(NIBBLES)) >> 28).reshape(len(values), -1)
-    else:
-        values = reinterpret(values, weight.scheme.dtype)
-    if weight.scheme.quantize_activations:
-        x, row_scales = round_rows(x, weight.scheme.dtype)
-    values = values.astype(x.dtype).reshape(len(values), weight.blocks, -1)
-    if weight.zeros is not None:
-        values = (values - matrix(weight.zeros)[..., None]).astype(x.dtype)
-    multiply = partial(
-        jnp.einsum,
-        precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT,
-        preferred_element_type=jnp.float32,
-    )
-    x = x.reshape(len(x), weight.blocks, -1)
-    if weight.scales is None:
-        y = multiply("mbk,nbk->mn", x, values)
-    elif len(x) <= x.shape[2] or weight.blocks == 1:  # scale whichever is smaller: the blocks' products, or the weights
-        y = (multiply("mbk,nbk->bmn", x, values) * matrix(weight.scales).T[:, None]).sum(0)
-    else:
-        y = multiply("mbk,nbk->mn", x.astype(jnp.float32), values * matrix(weight.scales)[..., None])
-    return y if row_scales is None else y * row_scales
+def format_of(weight: Weight) -> str:
+    """Describes everything about a weight that changes the kernel that multiplies it."""
+    traits = ", asymmetric" * (weight.zeros is not None) + ", W8A8" * weight.scheme.quantize_activations
+    shape = f"{weight.groups} x {weight.inputs} x {weight.outputs}"
+    return f"{shape} {weight.scheme.dtype}, {weight.blocks} block(s){traits}"
+
+
+def matmul_checks(
+    weight: Weight, epilogue: Epilogue, dtype: str, out_dtype: str | None, backend: Backend
+) -> Iterator[Check]:
+    """Yields a check with the tiles of a decode, and one with those of a prefill."""
+    if backend.implementation("grouped_matmul").is_pallas:
+        for sizes, is_decode in ((DECODE_GROUPS, True), (PREFILL_GROUPS, False)):
+            groups = sizes[-weight.groups :] if weight.groups > 1 else (sum(sizes),)
+            options: dict[str, Any] = {"epilogue": epilogue, "out_dtype": out_dtype or dtype}
+            options["rows_per_group"] = 1 if is_decode else max(groups) * 3 // 4
+            name = f"grouped_matmul ({format_of(weight)}, {epilogue.name} to {out_dtype or dtype}, {sum(groups)} rows)"
+            yield Check(name, partial(_compare, weight, groups, dtype, options, backend))
+
+
+def _compare(
+    like: Weight, groups: Sequence[int], dtype: str, options: dict[str, Any], backend: Backend, key: PRNGKeyArray
+) -> Errors:
+    layers, rows, (weight_key, x_key) = min(like.layers, 2), sum(groups), jax.random.split(key)
+    weight = like.randomized(weight_key, layers, len(groups)).replace(layer=jnp.int32(layers - 1))
+    x = jax.random.normal(x_key, (rows + PADDING_ROWS, like.inputs), dtype)
+    # Without the barrier, the kernel and the reference would each generate their own copy of the inputs.
+    weight, x, sizes = jax.lax.optimization_barrier((weight, x, jnp.array(groups)))
+    if like.groups > 1 and options["epilogue"] != IDENTITY:  # the experts' first matmul gathers its rows
+        options = options | {"sources": jnp.array(np.random.default_rng(0).integers(len(x), size=len(x)))}
+    want = backend.preferring(*REFERENCES).grouped_matmul(x, weight, sizes, **options)
+    if backend.addresses_by_array_size:
+        weight, sizes = _at_end_of_stack(weight, like), jnp.pad(sizes, (like.groups - len(groups), 0))
+    return {"grouped_matmul": relative_error(backend.grouped_matmul(x, weight, sizes, **options)[:rows], want[:rows])}
+
+
+def _at_end_of_stack(weight: Weight, like: Weight) -> Weight:
+    """Pads a few matrices in front to the size of the real stack, so that they lie at its highest addresses."""
+    before = [(like.layers - weight.layers, 0), (like.groups - weight.groups, 0), (0, 0), (0, 0)]
+    stacks = jax.tree.map(lambda array: jnp.pad(array, before), weight.replace(layer=None))
+    return stacks.replace(layer=jnp.int32(like.layers - 1))

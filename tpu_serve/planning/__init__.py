@@ -1,1 +1,1 @@
-"""Makes plans, finds those that fit, and explains them."""
+"""Makes a plan from the config and the headers, finds one that fits, and reports it."""

@@ -1,4 +1,7 @@
-"""Proposes a layout, says why a plan does not fit, and finds the nearest settings that do. Each is tried first."""
+"""Proposes a parallel layout, explains why a plan does not fit, and finds the nearest settings that do.
+
+Every suggestion is planned before it is offered, so it is known to fit.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -7,32 +10,33 @@ from typing import Any
 
 from tpu_serve.devices.hardware import Hardware
 from tpu_serve.errors import ConfigError
-from tpu_serve.planning.budget import pool_budget, scarcity, usable_bytes
+from tpu_serve.planning.capacity import even_partition
+from tpu_serve.planning.memory import Memory, cache_budget, format_bytes, usable_bytes, why_less_is_usable
 from tpu_serve.planning.planner import Planner
-from tpu_serve.planning.report import Memory, in_units
-from tpu_serve.runner.capacity import even_partition
 from tpu_serve.runner.plan import Plan
 
-Changes = dict[str, Any]  # of settings, and perhaps of the target
+Changes = dict[str, Any]  # new values of settings, and perhaps of "target"
 
-MOST_UTILIZATION = 0.95
-MOST_MOVES = 8
-USEFUL_CONTEXT = 2048  # advice that leaves less is none, unless less was asked for
+MAX_UTILIZATION = 0.95
+MAX_LAYER_MOVES = 8
+USEFUL_CONTEXT = 2048  # a suggestion must leave at least this, unless the user asked for less
 
 
 def fitting_plan(planner: Planner, hardware: Hardware) -> Plan:
+    """Returns the plan for the settings as given, or raises an error that says what would fit."""
     plan = planner.plan(hardware)
     if not plan.fits:
         each = (" and ".join(f"{k}={v!r}" for k, v in changes.items()) for changes in alternatives(planner, plan))
-        cure = ", or with ".join(each)
+        suggestions = ", or with ".join(each)
         raise ConfigError(
-            f"{shortfall(plan)}; " + (f"it would fit with {cure}" if cure else "it needs more devices, or fewer bits")
+            f"{shortfall(plan)}; "
+            + (f"it would fit with {suggestions}" if suggestions else "it needs more devices, or fewer bits")
         )
     return plan
 
 
 def propose(planner: Planner, hardware: Hardware) -> Plan:
-    """The widest stages that hold the model's whole context, or else the layout that comes nearest."""
+    """Picks the largest tensor parallel size that holds the whole context, or else the layout that comes nearest."""
     config, tried = planner.config, []
     if "pipeline_parallel_size" in config.model_fields_set:
         return planner.plan(hardware, tensor_parallel_size=max(hardware.count // config.pipeline_parallel_size, 1))
@@ -40,29 +44,32 @@ def propose(planner: Planner, hardware: Hardware) -> Plan:
         tried.append(plan := planner.plan(hardware, **layout))
         if plan.fits and plan.cache_size.max_model_len == (config.max_model_len or plan.family.context_length):
             return plan
-    return max(tried, key=lambda plan: plan.room) if tried else planner.plan(hardware)
+    return max(tried, key=lambda plan: plan.cacheable_tokens) if tried else planner.plan(hardware)
 
 
 def shortfall(plan: Plan) -> str:
-    rooms = _rooms(plan)
-    index = rooms.index(min(rooms))
+    """Explains why a plan does not fit, by the stage that is shortest of memory."""
+    headroom = _headroom(plan)
+    index = headroom.index(min(headroom))
     stage, config = plan.stages[index], plan.config
     memory, usable = Memory.of(stage), usable_bytes(config, plan.hardware)
     where = "each device"
     if len(plan.stages) > 1:
         where += f" of stage {index} (layers {stage.layers.start} to {stage.layers.stop - 1})"
-    if usable is None or (config.kv_cache_memory_bytes and plan.room >= 0):
-        budget = pool_budget(config, plan.hardware, stage)
-        return f"one sequence needs {in_units(memory.kv_cache)} of KV cache on {where}, but has {in_units(budget)}"
-    cache, cause = config.kv_cache_memory_bytes or memory.kv_cache, scarcity(config, plan.hardware)
+    if usable is None or (config.kv_cache_memory_bytes and plan.cacheable_tokens >= 0):
+        budget = cache_budget(stage, config, plan.hardware)
+        return (
+            f"one sequence needs {format_bytes(memory.kv_cache)} of KV cache on {where}, but has {format_bytes(budget)}"
+        )
+    cache, cause = config.kv_cache_memory_bytes or memory.kv_cache, why_less_is_usable(config, plan.hardware)
     return (
-        f"{where} would hold {in_units(memory.weights)} of weights, {in_units(cache)} of KV cache and "
-        f"{in_units(memory.buffers + memory.scratch)} of buffers and scratch, but may use {in_units(usable)}"
+        f"{where} would hold {format_bytes(memory.weights)} of weights, {format_bytes(cache)} of KV cache and "
+        f"{format_bytes(memory.buffers + memory.scratch)} of buffers and scratch, but may use {format_bytes(usable)}"
     ) + (f", as {cause}" if cause else "")
 
 
 def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) -> list[Changes]:
-    """Of each kind of change, the least that makes the plan fit."""
+    """Returns, for each kind of change, the smallest one that makes the plan fit. `larger` lists bigger targets."""
     config, hardware = plan.config, plan.hardware
 
     def fits(changes: Changes, hardware: Hardware = hardware) -> bool:
@@ -72,35 +79,37 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
             return other.fits and ("max_model_len" in changes or other.cache_size.max_model_len >= useful)
         return False
 
-    def news(changes: Changes) -> Changes:
-        """A layout is given whole, since the present one may be a proposal that the user never typed."""
+    def to_suggest(changes: Changes) -> Changes:
+        """Drops the unchanged settings, but keeps the parallel sizes, which the user may never have typed."""
         always = {"tensor_parallel_size", *(["pipeline_parallel_size"] * (len(plan.stages) > 1))}
         return {name: value for name, value in changes.items() if name in always or value != getattr(config, name)}
 
-    shorter = plan.room - plan.room % plan.cache_size.block_size
+    shorter = plan.cacheable_tokens - plan.cacheable_tokens % plan.cache_size.block_size
     kinds: list[Iterable[Changes]] = [[{"max_model_len": shorter}] if shorter > 1 else []]
     if config.kv_cache_memory_bytes or hardware.memory is None:
         needed = max(Memory.of(stage).kv_cache for stage in plan.stages)
         kinds.append([{"kv_cache_memory_bytes": None}, {"kv_cache_memory_bytes": needed}])
     if hardware.memory:
         kinds.append(chain(_partitions(planner, plan), _layouts(planner, hardware)))
-        kinds.append([{"gpu_memory_utilization": MOST_UTILIZATION}])
+        kinds.append([{"gpu_memory_utilization": MAX_UTILIZATION}])
         if config.max_num_batched_tokens:
             kinds.append({"max_num_batched_tokens": size} for size in reversed(plan.limits.buckets[:-1]) if size >= 256)
-    found = [news(first) for kind in kinds if (first := next(filter(fits, kind), None))]
+    found = [to_suggest(first) for kind in kinds if (first := next(filter(fits, kind), None))]
 
-    def on_least(slices: Sequence[Hardware], extra: Changes) -> list[Changes]:
+    def on_smallest(slices: Sequence[Hardware], extra: Changes) -> list[Changes]:
+        """Returns the first of the targets, and its first layout, on which the plan fits with these changes."""
         for other in slices:
             for changes in ({}, *_layouts(planner, other)) if other is hardware else _layouts(planner, other):
                 if fits(changes | extra, other):
-                    return [({} if other is hardware else {"target": other.name}) | news(changes | extra)]
+                    return [({} if other is hardware else {"target": other.name}) | to_suggest(changes | extra)]
         return []
 
     if hardware.memory and not (planner.quantization or config.quantization):
-        found += on_least([hardware, *larger], {"quantization": "int8"})  # it is more accurate than FP8
-    found += on_least(larger, {})
+        found += on_smallest([hardware, *larger], {"quantization": "int8"})  # it is more accurate than FP8
+    found += on_smallest(larger, {})
 
     def adds_to(changes: Changes, other: Changes) -> bool:
+        """Whether a suggestion is another one plus further changes, which makes it redundant."""
         same_place = changes.get("target") == other.get("target")
         return same_place and len(changes) > len(other) and all(changes.get(k, ...) == v for k, v in other.items())
 
@@ -108,24 +117,24 @@ def alternatives(planner: Planner, plan: Plan, larger: Sequence[Hardware] = ()) 
 
 
 def _layout_of(plan: Plan) -> Changes:
-    """A proposal's is not in the planner's own settings."""
+    """Returns the plan's parallel sizes, which differ from the planner's settings when the layout was proposed."""
     return plan.config.model_dump(include={"tensor_parallel_size", "pipeline_parallel_size"})
 
 
-def _rooms(plan: Plan) -> list[float]:
-    """For each stage, its pool's budget as a multiple of the plan's pool."""
-    return [pool_budget(plan.config, plan.hardware, stage) / Memory.of(stage).kv_cache for stage in plan.stages]
+def _headroom(plan: Plan) -> list[float]:
+    """Returns each stage's cache budget, as a multiple of the caches that the plan gives it."""
+    return [cache_budget(stage, plan.config, plan.hardware) / Memory.of(stage).kv_cache for stage in plan.stages]
 
 
 def _partitions(planner: Planner, plan: Plan) -> Iterator[Changes]:
-    """The even one, and then those that move a layer from the tightest stage to the roomiest."""
+    """Yields the even partition, and then those that move one more layer from the fullest stage to the emptiest."""
     stages = len(plan.stages)
     partition = even_partition(plan.family.num_hidden_layers, stages)
-    for _ in range(min(stages - 1, MOST_MOVES)):
+    for _ in range(min(stages - 1, MAX_LAYER_MOVES)):
         yield (changes := {"pipeline_partition": list(partition)})
-        rooms = _rooms(planner.plan(plan.hardware, **_layout_of(plan) | changes))
-        partition[rooms.index(min(rooms))] -= 1
-        partition[rooms.index(max(rooms))] += 1
+        headroom = _headroom(planner.plan(plan.hardware, **_layout_of(plan) | changes))
+        partition[headroom.index(min(headroom))] -= 1
+        partition[headroom.index(max(headroom))] += 1
         if not all(partition):
             return
     if stages > 1:
@@ -133,7 +142,10 @@ def _partitions(planner: Planner, plan: Plan) -> Iterator[Changes]:
 
 
 def _layouts(planner: Planner, hardware: Hardware) -> Iterator[Changes]:
-    """Those that use every device, widest first. Past one device for each head, some would have no attention to do."""
+    """Yields the layouts that use every device, from the largest tensor parallel size down.
+
+    That size is at most the number of heads, since beyond it some devices would have no attention to compute.
+    """
     family = planner.family
     for size in range(min(hardware.count, family.num_attention_heads), 0, -1):
         stages, unused = divmod(hardware.count, size)

@@ -1,4 +1,4 @@
-"""Builds every program that start-up would, and reads the compiler's own account of their memory."""
+"""`plan --compile`: compiles every program that start-up would, and reads their memory use from the compiler."""
 
 import re
 import time
@@ -11,12 +11,12 @@ import jax
 from tqdm.auto import tqdm
 
 from tpu_serve.errors import ConfigError, first_line
-from tpu_serve.planning.report import Compiled, Memory, fullest
-from tpu_serve.runner.encoder import compile_encoder, encoder_inputs
+from tpu_serve.planning.memory import Memory, fullest
+from tpu_serve.planning.report import Compiled
 from tpu_serve.runner.handoff import compile_relay, crosses_hosts
-from tpu_serve.runner.head import compile_draw, compile_score, head_inputs
+from tpu_serve.runner.head import compile_prompt_logprobs, compile_sample, head_inputs
 from tpu_serve.runner.plan import Plan
-from tpu_serve.runner.self_check import trials
+from tpu_serve.runner.self_check import checks_of, compile_check
 from tpu_serve.runner.step import compile_step, step_inputs
 from tpu_serve.sharding.mesh import bytes_per_device
 
@@ -27,9 +27,9 @@ GPU_CALL = re.compile(r'custom_call_target="__gpu\$xla\.gpu\.triton".*, name = "
 class _Program(NamedTuple):
     name: str
     compile: Callable[[], jax.stages.Compiled]
-    stage: int | None = None  # whose weights it takes
+    stage: int | None = None  # the stage whose weights it takes
     part: Literal["layers", "head", "tower", "none", "check"] = "none"
-    input_bytes: int = 0  # which count as scratch
+    input_bytes: int = 0  # its arguments besides weights and state, which count as scratch
 
 
 def compile_all(plan: Plan, show_progress: bool) -> Compiled:
@@ -52,8 +52,8 @@ def compile_programs(plan: Plan, programs: Sequence[_Program], show_progress: bo
             state = memory.alias_size_in_bytes
             weights[index][program.part] = memory.argument_size_in_bytes - state - program.input_bytes
             states[index][program.part] = max(states[index][program.part], state)
-            passing = memory.temp_size_in_bytes + memory.output_size_in_bytes - state + program.input_bytes
-            scratch[index] = max(scratch[index], passing)
+            transient = memory.temp_size_in_bytes + memory.output_size_in_bytes - state + program.input_bytes
+            scratch[index] = max(scratch[index], transient)
 
     def of_stage(index: int) -> Memory:
         buffers = Memory.of(plan.stages[index]).buffers  # the compiler has one figure for them and the cache
@@ -75,29 +75,31 @@ def step_programs(plan: Plan, bucket: int) -> list[_Program]:
 
 
 def head_programs(plan: Plan) -> list[_Program]:
-    """The largest draw is the first."""
+    """Returns the sampling programs, largest first, and then the one for prompt logprobs."""
     common: Any = {"stage": len(plan.stages) - 1, "part": "head", "input_bytes": bytes_per_device(head_inputs(plan))}
-    chunks = reversed(plan.limits.draw_chunks)
-    draws = [_Program(f"the draw of {chunk} tokens", partial(compile_draw, plan, chunk), **common) for chunk in chunks]
-    return [*draws, _Program("the scoring of prompts", partial(compile_score, plan), **common)]
+    sizes = reversed(plan.limits.sample_buckets)
+    samplers = [_Program(f"the sampler of {n} tokens", partial(compile_sample, plan, n), **common) for n in sizes]
+    return [*samplers, _Program("the program for prompt logprobs", partial(compile_prompt_logprobs, plan), **common)]
 
 
 def encoder_programs(plan: Plan, bucket: int) -> list[_Program]:
-    if not (image_config := plan.image_config):
+    if not (images := plan.image_config):
         return []
-    name, inputs = f"the encoder of {bucket} image tokens", bytes_per_device(encoder_inputs(plan, image_config, bucket))
-    return [_Program(name, partial(compile_encoder, plan, image_config, bucket), len(plan.stages) - 1, "tower", inputs)]
+    stage = plan.stages[-1]
+    encoder = partial(images.compile_encoder, stage.weights.vision, stage.mesh, plan.backend, plan.dtype, bucket)
+    inputs = bytes_per_device(images.encoder_inputs(stage.mesh, bucket))
+    return [_Program(f"the encoder of {bucket} image tokens", encoder, len(plan.stages) - 1, "tower", inputs)]
 
 
 def _programs(plan: Plan) -> list[_Program]:
-    """The largest come first, as they are the likeliest to be refused."""
+    """Lists all the programs. The largest come first, since they are the most likely to be refused."""
     device = plan.stages[0].mesh.devices[0]
     return [
         *(program for bucket in reversed(plan.limits.buckets) for program in step_programs(plan, bucket)),
         *head_programs(plan),
         *(program for bucket in reversed(plan.image_buckets) for program in encoder_programs(plan, bucket)),
         *(
-            _Program(f"the check of {trial.name}", partial(trial.compile, device), part="check")
-            for trial in trials(plan)
+            _Program(f"the check of {check.name}", partial(compile_check, check, device), part="check")
+            for check in checks_of(plan)
         ),
     ]

@@ -1,4 +1,4 @@
-"""The report for a model on hardware that need not be here."""
+"""`tpu-serve plan`: the report for a model on this machine, or on hardware that is absent."""
 
 from dataclasses import replace
 

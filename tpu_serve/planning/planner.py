@@ -1,9 +1,12 @@
-"""Makes plans from the config and the safetensors headers alone. Start-up and `tpu-serve plan` both come here."""
+"""Makes plans from the config and the safetensors headers alone. Start-up and `tpu-serve plan` both use it."""
 
 from dataclasses import replace
 from typing import Any
 
-from tpu_serve.backends.backend import Backend, choose_backend
+from jax.sharding import Mesh
+
+from tpu_serve.backends import choose_backend
+from tpu_serve.backends.backend import Backend
 from tpu_serve.checkpoint.description import read_description
 from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.checkpoint.formats.encoding import Quantization
@@ -12,24 +15,20 @@ from tpu_serve.checkpoint.matching import Matcher
 from tpu_serve.config import EngineConfig
 from tpu_serve.devices.hardware import Hardware
 from tpu_serve.errors import ConfigError
-from tpu_serve.layers.decoder import Decoder
-from tpu_serve.operands.weight import FP8, QUANTIZED_ON_LOAD
-from tpu_serve.ops.pool import pool_row
-from tpu_serve.planning.budget import pool_budget
-from tpu_serve.planning.remarks import remarks
-from tpu_serve.planning.scratch import encoder_scratch, step_scratch
-from tpu_serve.runner.capacity import plan_paging, stage_layers, step_limits
-from tpu_serve.runner.images import read_image_config
-from tpu_serve.runner.plan import Plan, Stage, State
-from tpu_serve.runner.sampling import Sampler
-from tpu_serve.sharding.mesh import bytes_per_device, sharded, stage_meshes
+from tpu_serve.layers.decoder import BlockTables, Caches, Decoder
+from tpu_serve.operands.weight import FP8, QUANTIZED_ON_LOAD, weights_in
+from tpu_serve.planning import capacity, memory
+from tpu_serve.runner.images import ImageConfig, read_image_config
+from tpu_serve.runner.plan import Plan, Stage, State, StepLimits
+from tpu_serve.runner.sampling import SamplerState
+from tpu_serve.sharding.mesh import local_shards, sharded, stage_meshes
 from tpu_serve.sharding.rules import ShardingRules
 
 NO_PREPROCESSOR = "The model has no preprocessor_config.json, so it serves only text, without its vision tower."
 
 
 class Planner:
-    """Reads a model once, so that several layouts are quickly tried."""
+    """Reads a model's description once, so that several layouts can be tried quickly."""
 
     def __init__(self, folder: Folder, config: EngineConfig) -> None:
         self.config, self._folder, description = config, folder, read_description(folder, config.load_format == "dummy")
@@ -41,55 +40,31 @@ class Planner:
         self._backends: dict[str, Backend] = {}
 
     def plan(self, hardware: Hardware, **changes: Any) -> Plan:
-        """The plan may not fit."""
+        """Makes the plan for this hardware, with some settings changed. The result need not fit."""
         config, family = self.config.model_copy(update=changes), self.family
-        partition = stage_layers(config, family.num_hidden_layers)
+        partition = capacity.stage_layers(config, family.num_hidden_layers)
         meshes = stage_meshes(hardware, len(partition), config.tensor_parallel_size)
         backend = self._backend(hardware)
-        rules = ShardingRules(config.tensor_parallel_size, backend.alignment, config.enable_expert_parallel)
-        sources, notes = self._match(config, backend, rules)
-        image_config, limits = read_image_config(self._folder, family, config), step_limits(config, backend)
-        if sources.vision and not image_config:
+        sources, notes = self._match(config, backend)
+        images, limits = read_image_config(self._folder, family, config), capacity.step_limits(config, backend)
+        if sources.vision and not images:
             sources, notes = sources.replace(vision=None), [*notes, NO_PREPROCESSOR]
-
-        dtype = config.activation_dtype
-        row = pool_row(family.heads(rules).kv_heads, family.head_size, config.cached_dtype, backend)
-
-        def pool(layers: range, mesh: Any, pages: int, page_size: int) -> Any:
-            return sharded(mesh, (len(layers), pages, page_size, row.width), row.dtype, split_axis=3)
-
-        def stage_of(layers: range, mesh: Any) -> Stage:
-            """With a pool of one token."""
-            stacks = stack_layers(sources.stage(layers), mesh)
-            weights, features, sampler = abstract_weights(stacks, mesh), None, None
-            scratch = step_scratch(family, rules, backend, limits, weights)
-            if weights.head:
-                sampler = Sampler.abstract(mesh, limits.sequences, rules.vocabulary(family.vocab_size).width)
-            if image_config and layers.start < max(image_config.levels - 1, 1):
-                shape = (image_config.levels, limits.tokens, family.hidden_size)
-                features = sharded(mesh, shape, backend.buffer_dtype(dtype))
-            if image_config and weights.vision:
-                tokens = image_config.buckets(config.max_model_len or family.context_length)[-1]
-                scratch = max(scratch, encoder_scratch(image_config, tokens, mesh.size, dtype))
-            state: Any = (pool(layers, mesh, 1, 1), sampler, features)
-            return Stage(layers, mesh, stacks, weights, State(*state), scratch)
-
-        stages = list(map(stage_of, partition, meshes))
-        if config.enable_return_routed_experts and not stages[0].weights.expert_layers:
+        stages = [
+            self._stage(sources, layers, mesh, images, limits, config, backend)
+            for layers, mesh in zip(partition, meshes, strict=True)
+        ]
+        if config.enable_return_routed_experts and not stages[0].weights.experts_per_token:
             raise ConfigError("enable_return_routed_experts is set, but this model has no experts")
-        room = min(pool_budget(config, hardware, stage) // bytes_per_device(stage.state.pool) for stage in stages)
-        cache_size = plan_paging(config, backend, limits, family.context_length, room)
-        sized = tuple(
-            replace(
-                stage,
-                state=stage.state._replace(
-                    pool=pool(stage.layers, stage.mesh, cache_size.num_blocks, cache_size.block_size)
-                ),
+
+        # The block tables depend on the caches' size, and take memory from them. The second round accounts for that.
+        for _ in range(2):
+            tokens = min(
+                memory.cacheable_tokens(stage, limits.sequences, config, hardware, backend) for stage in stages
             )
-            for stage in stages
-        )
-        plan = Plan(config, hardware, family, image_config, backend, dtype, limits, cache_size, sized, room, ())
-        return replace(plan, notes=(*self._notes, *notes, *remarks(plan)))
+            size = capacity.cache_size(config, backend, limits, family.context_length, tokens)
+            stages = [memory.with_caches(stage, size, config, backend) for stage in stages]
+        plan = Plan(config, hardware, family, images, backend, limits, size, tuple(stages), tokens, ())
+        return replace(plan, notes=(*self._notes, *notes, *_notes_on(plan)))
 
     def _backend(self, hardware: Hardware) -> Backend:
         if hardware.device_kind not in self._backends:
@@ -97,13 +72,43 @@ class Planner:
             self._backends[hardware.device_kind] = chosen
         return self._backends[hardware.device_kind]
 
-    def _match(self, config: EngineConfig, backend: Backend, rules: ShardingRules) -> tuple[Decoder, list[str]]:
+    def _match(self, config: EngineConfig, backend: Backend) -> tuple[Decoder, list[str]]:
+        """Declares the model, and finds each of its weights in the checkpoint."""
+        rules = ShardingRules(config.tensor_parallel_size, backend.alignment, config.enable_expert_parallel)
         if (key := (backend, rules, config.quantization, config.cached_dtype)) not in self._matched:
             self._matched[key] = self._matcher.match(self.family.declare(rules), self.family.unused, config, backend)
         return self._matched[key]
 
+    def _stage(
+        self,
+        sources: Decoder,
+        layers: range,
+        mesh: Mesh,
+        images: ImageConfig | None,
+        limits: StepLimits,
+        config: EngineConfig,
+        backend: Backend,
+    ) -> Stage:
+        """Plans everything of a stage except its caches, which get the memory that is left."""
+        stacks, dtype = stack_layers(sources.stage(layers), mesh), config.activation_dtype
+        weights = abstract_weights(stacks, mesh)
+        scratch = memory.step_scratch_bytes(weights, limits, backend, config)
+        sampler: SamplerState | None = None
+        embeddings: Any = None
+        if weights.head:
+            sampler = SamplerState.abstract(mesh, limits.sequences, local_shards(weights.head).local_vocab)
+        if images and layers.start < max(images.levels - 1, 1):
+            shape = (images.levels, limits.tokens, self.family.hidden_size)
+            embeddings = sharded(mesh, shape, backend.buffer_dtype(dtype))
+        if images and weights.vision:
+            largest = images.buckets(config.max_model_len or self.family.context_length)[-1]
+            scratch = max(scratch, images.encoder_scratch_bytes(largest, mesh.size, dtype))
+        state = State(Caches(), BlockTables(), sampler, embeddings)
+        return Stage(layers, mesh, stacks, weights, state, scratch + memory.FIXED_SCRATCH_BYTES)
+
 
 def _check_quantization(config: EngineConfig, stored: Quantization | None) -> None:
+    """Refuses settings that contradict how the checkpoint is quantized."""
     if stored and config.quantization:
         dtypes = {encoding.dtype for group in stored.groups for encoding in group.encodings[:1]}
         if dtypes != {QUANTIZED_ON_LOAD[config.quantization]}:
@@ -118,3 +123,32 @@ def _check_quantization(config: EngineConfig, stored: Quantization | None) -> No
         )
     if config.quantize_activations and not (stored or config.quantization):
         raise ConfigError("quantize_activations needs 8-bit weights; set quantization to 'int8' or 'fp8'")
+
+
+def _notes_on(plan: Plan) -> list[str]:
+    """Lists the choices that were made for the user, and the settings that have no effect."""
+    config, notes, length, longest = plan.config, [], plan.cache_size.max_model_len, plan.family.context_length
+    if plan.fits and not config.max_model_len and length < longest:
+        notes.append(f"max_model_len is {length}, not the model's {longest}, to fit the KV cache.")
+    if plan.hardware.memory and (used := len(plan.stages) * config.tensor_parallel_size) < plan.hardware.count:
+        notes.append(f"This uses {used} of the {plan.hardware.count} devices; see tensor_parallel_size.")
+    if not config.kv_cache_memory_bytes and (cause := memory.why_less_is_usable(config, plan.hardware)):
+        usable = memory.format_bytes(memory.usable_bytes(config, plan.hardware) or 0)
+        notes.append(f"Each device gives {usable}, which is less than gpu_memory_utilization asks, as {cause}.")
+    if (card := plan.backend.card) and not card.has_fp8 and _has_weight_only_fp8(plan):
+        notes.append(f"{card.name} has no FP8 arithmetic, so FP8 is for the weights only; they are widened exactly.")
+    if config.async_scheduling is not None and len(plan.stages) > 1:
+        notes.append("async_scheduling has no effect with pipeline stages, which always have a step each in flight.")
+    if drafts := plan.limits.draft_tokens:
+        notes.append(f"Prompt lookup drafts up to {drafts} token(s) a sequence, except for structured outputs.")
+    if "gpu_memory_utilization" in config.model_fields_set and plan.backend.platform == "cpu":
+        notes.append("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
+    if not plan.image_config:
+        given = config.model_fields_set & {"limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains"}
+        notes += [f"{name} has no effect, as this model reads only text." for name in sorted(given)]
+    return notes
+
+
+def _has_weight_only_fp8(plan: Plan) -> bool:
+    schemes = {weight.scheme for weight in weights_in([stage.weights for stage in plan.stages])}
+    return any(scheme.dtype == FP8 and not scheme.quantize_activations for scheme in schemes)

@@ -1,4 +1,4 @@
-"""Targets by name, and TPU slices among them, for planning and compiling on a machine that has none."""
+"""The hardware that `--target` can name, TPU slices and NVIDIA GPUs, to plan and compile for without having it."""
 
 import importlib.util
 import math
@@ -15,27 +15,30 @@ from tpu_serve.devices.gpus import has_plugin
 from tpu_serve.devices.hardware import Hardware, keep_libtpu_offline
 from tpu_serve.errors import ConfigError
 
-PER_HOST = 8
-COUNTS = (*range(1, PER_HOST + 1), 16, 32, 64)
+GPUS_PER_HOST = 8
+GPU_COUNTS = (*range(1, GPUS_PER_HOST + 1), 16, 32, 64)
 
 
 @dataclass(frozen=True)
 class GpuTarget:
+    """Some NVIDIA GPUs of one kind."""
+
     card: str
     count: int
 
     @property
     def hardware(self) -> Hardware:
         card, name = CARDS[self.card], f"{self.card}:{self.count}"
-        return Hardware(name, "gpu", card.name, self.count, card.hbm_bytes, self.count > PER_HOST, card=card)
+        return Hardware(name, "gpu", card.name, self.count, card.hbm_bytes, self.count > GPUS_PER_HOST, card=card)
 
     def larger(self) -> list["GpuTarget"]:
-        return [GpuTarget(self.card, count) for count in COUNTS if count > self.count and count.bit_count() == 1]
+        return [GpuTarget(self.card, count) for count in GPU_COUNTS if count > self.count and count.bit_count() == 1]
 
     def for_compiler(self) -> Hardware:
+        """Returns the hardware with the compiler's stand-ins for its devices."""
         if not has_plugin():
             raise ConfigError("compiling needs the GPU compiler; install tpu-serve[cuda], on Linux")
-        topology = f"1x{max(self.count // PER_HOST, 1)}x{min(self.count, PER_HOST)}"
+        topology = f"1x{max(self.count // GPUS_PER_HOST, 1)}x{min(self.count, GPUS_PER_HOST)}"
         found = topologies.get_topology_desc(
             platform="cuda", target_config=_description(CARDS[self.card]), topology=topology
         )
@@ -43,7 +46,10 @@ class GpuTarget:
 
 
 def _description(card: Card) -> str:
-    """XLA's GpuTargetConfigProto. Without an allocator to ask, it would keep a program to 80% of the memory."""
+    """Returns XLA's GpuTargetConfigProto for a card, as text.
+
+    The memory is overstated by a quarter because, with no allocator to ask, XLA keeps a program to 80% of it.
+    """
     major, minor = card.capability
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     device = {
@@ -62,7 +68,7 @@ def _description(card: Card) -> str:
         **dict.fromkeys(["block_dim_limit_y", "block_dim_limit_z"], 2**16 - 1),
         **dict.fromkeys(["registers_per_block_limit", "registers_per_core_limit"], 2**16),
         **dict.fromkeys(["driver_version", "runtime_version", "compile_time_toolkit_version"], '"13.0.0"'),
-        # These steer only its choice of fusions, so an H100's serve for all.
+        # These affect only XLA's choice of fusions, so an H100's values serve for every card.
         "threads_per_core_limit": 2048,
         "fpus_per_core": 128,
         "clock_rate_ghz": 1.98,
@@ -75,8 +81,8 @@ def _description(card: Card) -> str:
     )
 
 
-FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-SOLID = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8")
+TOPOLOGIES_2D = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+TOPOLOGIES_3D = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8")
 
 
 @dataclass(frozen=True)
@@ -89,15 +95,17 @@ class _Generation:
 
 
 GENERATIONS = {
-    "v5e": _Generation(FLAT, "v5litepod", "v5e", 1, 1),
-    "v5p": _Generation(SOLID, "v5p", "v5p", 2, 1),
-    "v6e": _Generation(FLAT, "v6e", "v6e", 1, 1),
-    "v7x": _Generation(("1x1x1", *SOLID), "tpu7x", "tpu7x", 2, 2),
+    "v5e": _Generation(TOPOLOGIES_2D, "v5litepod", "v5e", 1, 1),
+    "v5p": _Generation(TOPOLOGIES_3D, "v5p", "v5p", 2, 1),
+    "v6e": _Generation(TOPOLOGIES_2D, "v6e", "v6e", 1, 1),
+    "v7x": _Generation(("1x1x1", *TOPOLOGIES_3D), "tpu7x", "tpu7x", 2, 2),
 }
 
 
 @dataclass(frozen=True)
 class Target:
+    """A TPU slice."""
+
     chip: str
     topology: str
 
@@ -107,7 +115,7 @@ class Target:
         chip = next((chip for chip, known in GENERATIONS.items() if name in (chip, known.cloud_name)), None)
         by_size: dict[str, Target | GpuTarget]
         if name in CARDS:
-            by_size = {str(count): GpuTarget(name, count) for count in COUNTS}
+            by_size = {str(count): GpuTarget(name, count) for count in GPU_COUNTS}
         elif chip:
             targets = [cls(chip, topology) for topology in GENERATIONS[chip].topologies]
             by_size = {str(target.cloud_size) if separator == "-" else target.topology: target for target in targets}
@@ -132,7 +140,7 @@ class Target:
     @property
     def hardware(self) -> Hardware:
         chip, count = CHIPS[self.chip], self.chips * GENERATIONS[self.chip].devices_per_chip
-        spans_hosts = self.chips > (8 if self.topology in FLAT else 4)
+        spans_hosts = self.chips > (8 if self.topology in TOPOLOGIES_2D else 4)
         return Hardware(f"{self.chip}:{self.topology}", "tpu", chip.device_kinds[0], count, chip.hbm_bytes, spans_hosts)
 
     def larger(self) -> list["Target"]:
@@ -140,10 +148,11 @@ class Target:
         return [target for target in targets if target.chips > self.chips]
 
     def for_compiler(self) -> Hardware:
+        """Returns the hardware with the compiler's stand-ins for its devices."""
         if not importlib.util.find_spec("libtpu"):
             raise ConfigError("compiling needs the TPU compiler; install tpu-serve[tpu], on Linux for x86-64")
         keep_libtpu_offline()
-        # libtpu wants to be told whose host this is, though the topology alone picks the chip.
+        # libtpu requires these variables, although the topology alone picks the chip.
         alone = {"TPU_ACCELERATOR_TYPE": "v6e-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
         for variable, value in (alone | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}).items():
             os.environ.setdefault(variable, value)

@@ -1,1 +1,1 @@
-"""The plan, the devices' state and the step."""
+"""Runs steps on the devices: packs the batch, runs each stage's program, and samples."""

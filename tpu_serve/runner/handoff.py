@@ -1,12 +1,12 @@
-"""Carries a step's activations from one stage's devices to the next one's, without the host waiting for them."""
+"""Moves a step's hidden states from one pipeline stage's devices to the next one's, without blocking the host."""
 
 import jax
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpu_serve.layers.feed_forward import Hidden
 from tpu_serve.runner.plan import Plan
-from tpu_serve.runner.step import Hidden
 from tpu_serve.sharding.mesh import AXIS
 
 
@@ -16,7 +16,7 @@ def crosses_hosts(plan: Plan, target: int) -> bool:
 
 
 def compile_relay(plan: Plan, target: int, bucket: int) -> jax.stages.Compiled:
-    """A program over both stages' devices, as JAX's `device_put` between hosts is experimental."""
+    """Compiles a collective permute over both stages' devices, since `device_put` between hosts is experimental."""
     mesh = Mesh(np.stack([stage.mesh.devices for stage in plan.stages[target - 1 : target + 1]]), ("side", AXIS))
     spec = PartitionSpec("side")
     both = jax.ShapeDtypeStruct((2 * bucket, plan.family.hidden_size), plan.dtype, sharding=NamedSharding(mesh, spec))
@@ -25,7 +25,10 @@ def compile_relay(plan: Plan, target: int, bucket: int) -> jax.stages.Compiled:
 
 
 class Handoff:
-    """To the stage `target`, for one bucket. Every host calls it; one without a stage's devices has None for that."""
+    """The transfer into the stage `target`, for one bucket.
+
+    Every host calls it. A host without the source stage's devices passes None, and one without the target's gets None.
+    """
 
     def __init__(self, plan: Plan, target: int, bucket: int) -> None:
         source, self._mesh = plan.stages[target - 1].mesh, plan.stages[target].mesh
@@ -33,7 +36,9 @@ class Handoff:
         self._relay = None
         if crosses_hosts(plan, target) and (source.local_devices or self._mesh.local_devices):
             self._relay = compile_relay(plan, target, bucket)
-            self._blanks = [jax.device_put(np.zeros(self._shape, plan.dtype), d) for d in self._mesh.local_devices]
+            self._placeholders = [
+                jax.device_put(np.zeros(self._shape, plan.dtype), d) for d in self._mesh.local_devices
+            ]
 
     def __call__(self, hidden: Hidden | None) -> Hidden | None:
         if not self._relay:
@@ -41,6 +46,6 @@ class Handoff:
         sent = [] if hidden is None else [shard.data for shard in hidden.addressable_shards]
         (sharding,), _ = self._relay.input_shardings
         shape = (2 * self._shape[0], self._shape[1])
-        both = self._relay(jax.make_array_from_single_device_arrays(shape, sharding, sent + self._blanks))
+        both = self._relay(jax.make_array_from_single_device_arrays(shape, sharding, sent + self._placeholders))
         arrived = [shard.data for shard in both.addressable_shards if shard.device in self._mesh.local_devices]
         return jax.make_array_from_single_device_arrays(self._shape, self._sharding, arrived) if arrived else None

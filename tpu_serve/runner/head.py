@@ -1,6 +1,6 @@
-"""The programs that follow the last stage's step: one draws tokens, and one scores a prompt's.
+"""The LM head's programs, which follow the last stage's step: one samples tokens, and one computes prompt logprobs.
 
-They take as long to compile as a step does, so they are apart from it, and all buckets share them.
+Each takes as long to compile as a step does, so they are separate programs that all the buckets share.
 """
 
 from collections.abc import Callable
@@ -12,67 +12,74 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from tpu_serve.layers.decoder import Head
-from tpu_serve.runner.logprobs import Scores, score
+from tpu_serve.layers.decoder import LmHead
+from tpu_serve.ops.operation import Context
+from tpu_serve.runner.batch import LogitsLayout, LogitsMetadata
+from tpu_serve.runner.logprobs import Logprobs, compute_logprobs
 from tpu_serve.runner.plan import Plan
-from tpu_serve.runner.sampling import Assumed, Draws, Sampler, sample
-from tpu_serve.runner.step import Handover, asks_layout
-from tpu_serve.sharding.mesh import map_over, put_rows, sharded
+from tpu_serve.runner.sampling import PrecedingDrafts, SamplerState, SamplingMetadata, sample
+from tpu_serve.runner.step import HeadInputs
+from tpu_serve.sharding.mesh import put_rows, sharded, trace_on_mesh
 
-Drawn = tuple[Int32[Array, " draws"], Scores]
+Sampled = tuple[Int32[Array, " samples"], Logprobs]
 
 
-def head_inputs(plan: Plan) -> Handover:
+def head_inputs(plan: Plan) -> HeadInputs:
     mesh = plan.stages[-1].mesh
     hidden: Any = sharded(mesh, (plan.limits.tokens, plan.family.hidden_size), plan.dtype)
-    asks: Any = sharded(mesh, [asks_layout(plan).size], jnp.int32)
-    return Handover(hidden, asks)
+    metadata: Any = sharded(mesh, [LogitsLayout(plan).size], jnp.int32)
+    return HeadInputs(hidden, metadata)
 
 
-def compile_draw(plan: Plan, chunk: int) -> jax.stages.Compiled:
-    return trace_draw(plan, chunk).lower().compile()
+def compile_sample(plan: Plan, bucket: int) -> jax.stages.Compiled:
+    return trace_sample(plan, bucket).lower().compile()
 
 
-def compile_score(plan: Plan) -> jax.stages.Compiled:
-    return trace_score(plan).lower().compile()
+def compile_prompt_logprobs(plan: Plan) -> jax.stages.Compiled:
+    return trace_prompt_logprobs(plan).lower().compile()
 
 
-def trace_draw(plan: Plan, chunk: int) -> jax.stages.Traced:
-    def draw(head: Head, sampler: Sampler, handover: Handover) -> tuple[Sampler, Drawn]:
-        def of_chunk(in_use: Array, rows: Array, draws: Draws, assumed: Assumed | None) -> Drawn:
-            logits = head(handover.hidden[rows], in_use, plan.backend)
-            tokens, wanted = sample(logits, draws, assumed, sampler), draws.logprobs.max()
-            return tokens, lax.cond(wanted > 0, lambda: score(logits, tokens, wanted - 1), partial(Scores.zeros, chunk))
+def trace_sample(plan: Plan, bucket: int) -> jax.stages.Traced:
+    """Traces the program that samples a step's tokens, `bucket` rows at a time."""
 
-        asks = asks_layout(plan).unpack(handover.asks)
-        empty = (jnp.zeros_like(asks.draw_rows), Scores.zeros(len(asks.draw_rows)))
-        tokens, scores = _in_chunks(chunk, of_chunk, asks.draw_count, (asks.draw_rows, asks.draws, asks.assumed), empty)
-        return sampler.record(tokens, asks.draws, asks.assumed, asks.draw_count), (tokens, scores)
+    def sample_tokens(head: LmHead, state: SamplerState, inputs: HeadInputs) -> tuple[SamplerState, Sampled]:
+        def of_slice(count: Array, rows: Array, sampling: SamplingMetadata, drafts: PrecedingDrafts | None) -> Sampled:
+            logits = head(inputs.hidden[rows], Context(plan.backend, count[None]))
+            tokens, wanted = sample(logits, sampling, drafts, state), sampling.logprobs.max()
+            logprobs = partial(compute_logprobs, logits, tokens, wanted - 1)
+            return tokens, lax.cond(wanted > 0, logprobs, partial(Logprobs.zeros, bucket))
+
+        count, rows, sampling, drafts, *_ = LogitsLayout(plan).unpack(inputs.logits_metadata)
+        empty = (jnp.zeros_like(rows), Logprobs.zeros(len(rows)))
+        tokens, logprobs = _in_slices(bucket, of_slice, count, (rows, sampling, drafts), empty)
+        return state.record(tokens, sampling, drafts, count), (tokens, logprobs)
 
     stage = plan.stages[-1]
     arguments = (stage.weights.head, stage.state.sampler, head_inputs(plan))
-    return map_over(stage.mesh, draw, arguments, donated=1)
+    return trace_on_mesh(stage.mesh, sample_tokens, arguments, donated=1)
 
 
-def trace_score(plan: Plan) -> jax.stages.Traced:
-    def score_targets(head: Head, handover: Handover) -> Scores:
-        def of_chunk(in_use: Array, rows: Array, targets: Array, top_counts: Array) -> Scores:
-            return score(head(handover.hidden[rows], in_use, plan.backend), targets, top_counts.max())
+def trace_prompt_logprobs(plan: Plan) -> jax.stages.Traced:
+    def prompt_logprobs(head: LmHead, inputs: HeadInputs) -> Logprobs:
+        def of_slice(count: Array, rows: Array, targets: Array, top_counts: Array) -> Logprobs:
+            logits = head(inputs.hidden[rows], Context(plan.backend, count[None]))
+            return compute_logprobs(logits, targets, top_counts.max())
 
-        asks, limits = asks_layout(plan).unpack(handover.asks), plan.limits
-        inputs, chunk = (asks.target_rows, asks.targets, asks.target_top_counts), min(limits.logit_rows, limits.tokens)
-        return _in_chunks(chunk, of_chunk, asks.target_count, inputs, Scores.zeros(limits.tokens))
+        metadata: LogitsMetadata = LogitsLayout(plan).unpack(inputs.logits_metadata)
+        columns = (metadata.prompt_rows, metadata.prompt_targets, metadata.prompt_top_counts)
+        size = min(plan.limits.logit_rows, plan.limits.tokens)
+        return _in_slices(size, of_slice, metadata.prompt_count, columns, Logprobs.zeros(plan.limits.tokens))
 
     stage = plan.stages[-1]
-    return map_over(stage.mesh, score_targets, (stage.weights.head, head_inputs(plan)))
+    return trace_on_mesh(stage.mesh, prompt_logprobs, (stage.weights.head, head_inputs(plan)))
 
 
-def _in_chunks(size: int, function: Callable[..., Any], count: Int32[Array, ""], inputs: Any, outputs: Any) -> Any:
-    """Maps the first `count` rows of `inputs` into `outputs`. Logits are wide, so only a chunk exists at a time."""
+def _in_slices(size: int, function: Callable[..., Any], count: Int32[Array, ""], inputs: Any, outputs: Any) -> Any:
+    """Maps the first `count` rows of `inputs` into `outputs`, `size` rows at a time, since logits take much memory."""
 
     def run(i: Array, outputs: Any) -> Any:
         start = jnp.minimum(i * size, len(inputs[0]) - size)
-        chunk = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), inputs)
-        return put_rows(outputs, function(jnp.minimum(count - start, size), *chunk), start)
+        rows = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), inputs)
+        return put_rows(outputs, function(jnp.minimum(count - start, size), *rows), start)
 
     return lax.fori_loop(0, -(-count // size), run, outputs)

@@ -1,4 +1,4 @@
-"""Everything that is decided before a weight is read. `planning` makes it, and the runner carries it out."""
+"""`Plan`: everything that is decided before a weight is read. `planning` makes it, and the runner carries it out."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,30 +9,62 @@ from jaxtyping import Array, Shaped
 from tpu_serve.backends.backend import Backend
 from tpu_serve.config import EngineConfig
 from tpu_serve.devices.hardware import Hardware
-from tpu_serve.layers.decoder import Decoder
+from tpu_serve.layers.decoder import BlockTables, Caches, Decoder
 from tpu_serve.models.family import Family
-from tpu_serve.ops.pool import Pool
-from tpu_serve.runner.capacity import CacheSize, StepLimits
+from tpu_serve.ops.caches import CacheSize, CacheSpec
+from tpu_serve.ops.operation import Operation, operations_in
 from tpu_serve.runner.images import ImageConfig
-from tpu_serve.runner.sampling import Sampler
+from tpu_serve.runner.sampling import SamplerState
+from tpu_serve.sharding.mesh import local_shards
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    sequences: int  # the most that run at once, over all the steps in flight; each has a slot
+    step_sequences: int  # the most in one step
+    buckets: tuple[int, ...]  # the lengths that the token axis is padded to; each has a compiled program
+    logit_rows: int  # the most rows of logits that exist at once
+    draft_tokens: int  # the most speculative tokens for one sequence in one step
+
+    @property
+    def tokens(self) -> int:
+        return self.buckets[-1]
+
+    @property
+    def samples(self) -> int:
+        """The most tokens that a step samples."""
+        return min(self.step_sequences * (1 + self.draft_tokens), self.tokens)
+
+    @property
+    def sample_buckets(self) -> tuple[int, ...]:
+        """The numbers of rows that the sampler takes at once. Each has a compiled program."""
+        return tuple(sorted({min(self.logit_rows // divisor, self.samples) for divisor in (16, 4, 1)}))
 
 
 class State(NamedTuple):
-    """What a stage's step changes. It is donated, so each change is made in place."""
+    """The arrays that a stage's programs change. They are donated, so each change is made in place."""
 
-    pool: Pool
-    sampler: Sampler | None  # in the last stage
-    features: Shaped[Array, "levels tokens hidden"] | None  # of the step's image tokens, in the stages that add them
+    caches: Caches
+    block_tables: BlockTables
+    sampler: SamplerState | None  # only the last stage has it
+    image_embeddings: Shaped[Array, "levels tokens hidden"] | None  # for the step, in the stages that use them
+
+    @property
+    def buffers(self) -> "State":
+        """Everything but the caches."""
+        return self._replace(caches=Caches())
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One pipeline stage. Without pipeline parallelism, the whole model is a single stage."""
+
     layers: range
-    mesh: Mesh  # abstract, if the hardware has no devices
-    stacks: Decoder  # where the weights come from
-    weights: Decoder  # abstract, with shardings
-    state: State  # likewise
-    scratch_bytes: int  # an upper estimate, for each device
+    mesh: Mesh  # abstract, if the hardware is absent
+    stacks: Decoder  # its leaves say where in the checkpoint the weights come from
+    weights: Decoder  # its leaves are abstract arrays with shardings
+    state: State  # abstract too
+    scratch_bytes: int  # an upper estimate for each device
 
 
 @dataclass(frozen=True)
@@ -42,20 +74,33 @@ class Plan:
     family: Family
     image_config: ImageConfig | None
     backend: Backend
-    dtype: str
     limits: StepLimits
     cache_size: CacheSize
     stages: tuple[Stage, ...]
-    room: int  # the most tokens that every stage could cache; it is negative if the weights alone are too much
-    notes: tuple[str, ...]  # the choices that a user should hear of
+    cacheable_tokens: int  # the most that every stage has memory for; negative if the weights alone do not fit
+    notes: tuple[str, ...]  # the choices that the user should be told of
+
+    @property
+    def dtype(self) -> str:
+        return self.config.activation_dtype
 
     @property
     def fits(self) -> bool:
-        return self.cache_size.tokens <= self.room
+        return self.cache_size.tokens <= self.cacheable_tokens
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """Every kind of cache in the model. The scheduler's managers and the batch's table updates have this order."""
+        return tuple(dict.fromkeys(spec for stage in self.stages for spec in stage.state.caches))
+
+    @property
+    def operations(self) -> list[Operation]:
+        """The operations of every kind of layer in every stage, with the shapes that one device holds."""
+        return operations_in([local_shards(stage.weights) for stage in self.stages])
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether a step is queued before the host has read the one before. Stages overlap in their own way."""
+        """Whether scheduling is asynchronous: a step is queued before the host has read the previous one's tokens."""
         chosen = self.config.async_scheduling
         return len(self.stages) == 1 and (self.backend.platform != "cpu" if chosen is None else chosen)
 

@@ -1,44 +1,39 @@
-"""The step: a pure function from a stage's layers, its cache and a batch to its next cache and its activations."""
+"""The step program: a pure function from a stage's weights, its state and a batch to its next state and its output."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Int32
 
-from tpu_serve.layers.decoder import Decoder, Seen
+from tpu_serve.layers.decoder import BlockTables, Decoder, ImageEmbeddings
+from tpu_serve.layers.feed_forward import Hidden
 from tpu_serve.operands.ragged import pad_rows
 from tpu_serve.operands.weight import reinterpret
-from tpu_serve.runner.batch import AsksLayout, BatchLayout
+from tpu_serve.runner.batch import Batch, BatchLayout, update_table
 from tpu_serve.runner.plan import Plan, Stage, State
-from tpu_serve.runner.sampling import fill_in
-from tpu_serve.sharding.mesh import map_over, sharded
-
-Hidden = Float[Array, "tokens hidden"]
+from tpu_serve.runner.sampling import fill_in_last_sampled
+from tpu_serve.sharding.mesh import sharded, trace_on_mesh
 
 
-class Handover(NamedTuple):
-    """From the last stage to the head. Its shapes are the same for every bucket."""
+class HeadInputs(NamedTuple):
+    """What the last stage's step passes to the LM head's programs. Its shapes are the same for every bucket."""
 
     hidden: Hidden
-    asks: Int32[Array, " size"]
-    routes: Int32[Array, "layers bucket top_k"] | None = None  # if they are wanted; they go to the host instead
+    logits_metadata: Int32[Array, " size"]
 
 
-def asks_layout(plan: Plan) -> AsksLayout:
-    return AsksLayout(plan.limits.tokens, plan.limits.draws, plan.limits.draft_tokens)
-
-
-def batch_layout(plan: Plan, bucket: int) -> BatchLayout:
-    sequences = min(bucket, plan.limits.step_sequences)
-    return BatchLayout(
-        bucket, sequences, plan.cache_size.pages_per_sequence, bool(plan.image_config), asks_layout(plan)
-    )
+class LastStageOutput(NamedTuple):
+    head_inputs: HeadInputs
+    routes: Int32[Array, "moe_layers bucket top_k"] | None  # only with enable_return_routed_experts
 
 
 def step_inputs(plan: Plan, stage: Stage, bucket: int) -> tuple[Any, Any]:
-    """The packed batch, and what the stage before yields. A stage that is alone gets its last tokens instead."""
-    packed, sampler = sharded(stage.mesh, [batch_layout(plan, bucket).size], jnp.int32), stage.state.sampler
+    """Returns the abstract packed batch, and what the step takes from before it.
+
+    A later stage takes the previous stage's hidden states. A single stage takes each slot's last sampled token.
+    """
+    packed, sampler = sharded(stage.mesh, [BatchLayout(plan, bucket).size], jnp.int32), stage.state.sampler
     if stage.layers.start:
         return packed, sharded(stage.mesh, (bucket, plan.family.hidden_size), plan.dtype)
     return packed, sampler and sampler.last_tokens
@@ -49,17 +44,29 @@ def compile_step(plan: Plan, stage: Stage, bucket: int) -> jax.stages.Compiled:
 
 
 def trace_step(plan: Plan, stage: Stage, bucket: int) -> jax.stages.Traced:
-    """Needs no weights, and no real devices. The last stage yields a `Handover`, and the others `Hidden`."""
+    """Traces one stage's step from the plan alone, with no weights and no real devices."""
 
-    def step(weights: Decoder, state: State, packed: Array, earlier: Any) -> tuple[State, Handover | Hidden]:
-        batch, seen = batch_layout(plan, bucket).unpack(packed), None
-        if state.features is not None:
-            seen = Seen(batch.is_image > 0, reinterpret(state.features[:, :bucket], plan.dtype))
-        x = earlier if stage.layers.start else batch.tokens if earlier is None else fill_in(batch.tokens, earlier)
-        x, pool, chosen = weights(x, state.pool, batch.ragged, batch.position_shifts, seen, plan.backend, plan.dtype)
-        routes = jnp.concatenate(chosen) if plan.config.enable_return_routed_experts else None
-        output = Handover(pad_rows(x, plan.limits.tokens), batch.asks, routes) if stage.weights.head else x
-        return state._replace(pool=pool), output
+    def step(weights: Decoder, state: State, packed: Array, previous: Any) -> tuple[State, LastStageOutput | Hidden]:
+        batch: Batch = BatchLayout(plan, bucket).unpack(packed)
+        entries = dict(zip(plan.cache_specs, batch.table_entries, strict=True))
+        tables = BlockTables((spec, update_table(table, entries[spec])) for spec, table in state.block_tables.items())
+        images = None
+        if state.image_embeddings is not None and batch.is_image is not None:
+            images = ImageEmbeddings(batch.is_image > 0, reinterpret(state.image_embeddings[:, :bucket], plan.dtype))
+        if stage.layers.start:
+            x = previous
+        else:
+            x = batch.tokens if previous is None else fill_in_last_sampled(batch.tokens, previous)
 
-    own = (stage.weights.replace(vision=None, head=None), stage.state._replace(sampler=None))
-    return map_over(stage.mesh, step, (*own, *step_inputs(plan, stage, bucket)), donated=1)
+        x, caches, routes = weights(
+            x, state.caches, batch.ragged, tables, batch.position_shifts, images, plan.backend, plan.dtype
+        )
+
+        state = state._replace(caches=caches, block_tables=tables)
+        if not stage.weights.head:
+            return state, x
+        head_inputs = HeadInputs(pad_rows(x, plan.limits.tokens), batch.logits_metadata)
+        return state, LastStageOutput(head_inputs, routes if plan.config.enable_return_routed_experts else None)
+
+    weights, state = stage.weights.replace(vision=None, head=None), stage.state._replace(sampler=None)
+    return trace_on_mesh(stage.mesh, step, (weights, state, *step_inputs(plan, stage, bucket)), donated=1)

@@ -1,1 +1,1 @@
-"""The mesh, and how weights are dealt out over it."""
+"""How a model is split over the devices, and the collectives that join it again."""

@@ -1,4 +1,8 @@
-"""A stage's mesh has one axis. Its step runs inside one `shard_map` over it, so these are the only collectives."""
+"""Each pipeline stage's mesh, the arrays on it, and its collectives.
+
+A mesh has one axis, for tensor parallelism. A step runs inside one `shard_map` over it, so the compiler inserts no
+collectives of its own, and those at the end of this file are the only ones.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32, Shaped
 
 from tpu_serve.devices.hardware import Hardware
@@ -18,14 +22,17 @@ AXIS = "model"
 
 
 def stage_meshes(hardware: Hardware, stages: int, size: int) -> list[Any]:
+    """Returns a mesh of `size` devices for each stage. For absent hardware it is abstract, which suffices to lower."""
     _check_layout(hardware, stages, size)
     if not hardware.devices:
-        return [AbstractMesh((size,), (AXIS,))] * stages
+        cores, platform = (1, "tpu") if hardware.platform == "tpu" else (None, "cuda")
+        device = AbstractDevice(hardware.device_kind, num_cores=cores, platform=platform)
+        return [AbstractMesh((size,), (AXIS,), abstract_device=device)] * stages
     if size == hardware.count:
         return [Mesh(mesh_utils.create_device_mesh((size,), hardware.devices), (AXIS,))]  # neighbours share a link
-    # JAX lists devices host by host, so a stage's sums stay within a host where they can.
+    # JAX lists devices host by host, so a stage's all-reduces stay within a host where they can.
     groups = [hardware.devices[stage * size :][:size] for stage in range(stages)]
-    # The leader's stages come last, so that the tokens appear where they are needed.
+    # Host 0's stages come last, so that tokens are sampled on the host that schedules.
     groups.sort(key=lambda group: any(device.process_index == hardware.leader for device in group))
     return [Mesh(np.array(group), (AXIS,)) for group in groups]
 
@@ -43,16 +50,19 @@ def _check_layout(hardware: Hardware, stages: int, size: int) -> None:
 
 
 def sharded(mesh: Mesh, local_shape: Sequence[int], dtype: Any, split_axis: int | None = None) -> jax.ShapeDtypeStruct:
-    """An abstract array of which each device holds `local_shape`: its part of one axis, or a copy of the whole."""
+    """Returns an abstract array of which each device holds `local_shape`. Without `split_axis` it is replicated."""
     shape = [size * mesh.size if axis == split_axis else size for axis, size in enumerate(local_shape)]
     spec = PartitionSpec() if split_axis is None else PartitionSpec(*[None] * split_axis, AXIS)
     return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
 
-def map_over(
+def trace_on_mesh(
     mesh: Mesh, function: Callable[..., Any], arguments: tuple[Any, ...], donated: int | None = None
 ) -> jax.stages.Traced:
-    """For abstract arguments. The result is the same on every device, and follows the donated argument, if any."""
+    """Traces a function of one device's shards as a program over the mesh, for abstract arguments.
+
+    The function returns a replicated result or, if an argument is donated, that argument's new value and such a result.
+    """
     specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
     out_specs = PartitionSpec() if donated is None else (specs[donated], PartitionSpec())
     # Kernels do not say how their results vary over the mesh, so JAX cannot check that.
@@ -64,13 +74,13 @@ def shardings_of(abstract: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding, abstract)
 
 
-def local_part(abstract: Any) -> jax.ShapeDtypeStruct:
-    """An abstract array as one device sees it."""
-    return jax.ShapeDtypeStruct(abstract.sharding.shard_shape(abstract.shape), abstract.dtype)
+def local_shards(abstract: Any) -> Any:
+    """Returns a tree of abstract arrays with the shapes that one device holds."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype), abstract)
 
 
 def bytes_per_device(abstract: Any) -> int:
-    return sum(local_part(leaf).size * leaf.dtype.itemsize for leaf in jax.tree.leaves(abstract))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(local_shards(abstract)))
 
 
 def allocate_zeros(abstract: Any) -> Any:
@@ -81,7 +91,7 @@ def allocate_zeros(abstract: Any) -> Any:
 
 
 def place(array: Shaped[np.ndarray, "*shape"], sharding: jax.sharding.Sharding) -> Shaped[Array, "*shape"]:
-    """For an array that each host has whole. `device_put` would have the hosts compare theirs first."""
+    """Puts an array that every host has in full on the devices. `device_put` would first compare the hosts' copies."""
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
@@ -94,8 +104,8 @@ def put_rows(arrays: Any, rows: Any, start: Int32[Array, ""]) -> Any:
     return jax.tree.map(lambda array, new: lax.dynamic_update_slice_in_dim(array, new, start, 0), arrays, rows)
 
 
-def first_local(width: int) -> Int32[Array, ""]:
-    """Where this device's part begins, of an axis that is split into parts of `width`."""
+def shard_offset(width: int) -> Int32[Array, ""]:
+    """Returns where this device's shard begins, on an axis that is split into shards of `width`."""
     return lax.axis_index(AXIS) * width
 
 

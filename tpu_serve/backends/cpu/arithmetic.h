@@ -1,4 +1,5 @@
-// How activations of type X meet weights of type W: a step of inputs at a time, in tiles that fit the registers.
+// Defines how activations of type X are multiplied by weights of type W: how many inputs one step of the inner loop
+// takes, and how large a tile fits the registers.
 #pragma once
 
 #include "bfloat16.h"
@@ -6,7 +7,7 @@
 
 struct InSixteenRegisters {
   static constexpr int TileOutputs(int rows) { return rows > 2 ? 2 : 4; }
-  static constexpr bool kScalesWeights = true;  // rather than each block's sums, for which there is no room
+  static constexpr bool kScalesWeights = true;  // the registers have no room for a second set of accumulators
 };
 
 template <typename X, typename W> struct Arithmetic : InSixteenRegisters {
@@ -31,7 +32,7 @@ template <typename W> struct Arithmetic<Bf16, W> {
   using Sums = WideFloats;
   static constexpr int kStep = 32;
   static constexpr int TileOutputs(int) { return 4; }
-  static constexpr bool kScalesWeights = false;  // which would round them
+  static constexpr bool kScalesWeights = false;  // scaling the weights would round them
   static Bf16s Weights(const W* p) { return ThirtyTwo(p); }
   static Bf16s Weights(const W* p, float zero) { return ThirtyTwo(p, zero); }
   static Bf16s Inputs(const Bf16* p) { return Load<Bf16s>(p); }

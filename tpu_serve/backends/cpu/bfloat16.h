@@ -1,5 +1,5 @@
-// Products of bfloat16 pairs, which AVX-512 adds to float32 sums at twice the rate of floats. They are exact, and
-// bfloat16 holds every narrower weight, and the difference of two bytes, exactly.
+// Arithmetic on pairs of bfloat16, which AVX-512 multiplies and accumulates in float32 at twice the rate of floats.
+// Nothing is rounded: bfloat16 holds every narrower weight exactly, also after a zero point is subtracted.
 #pragma once
 
 #include "vector.h"
@@ -20,7 +20,7 @@ inline float Sum(WideFloats v) { return Sum(Floats(_mm512_castps512_ps256(v) + _
 
 inline WideFloats Sixteen(const int8_t* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(Load<__m128i>(p))); }
 
-inline WideFloats Sixteen(const Fp8* p) {  // as `Widen` does it
+inline WideFloats Sixteen(const Fp8* p) {  // converts as `Widen` does
   return _mm512_cvtph_ps(__m256i(WidenToShorts((const int8_t*)p) << 7 & int16_t(0xbfff)));
 }
 

@@ -1,11 +1,12 @@
 // The grouped matmul for CPUs.
 //
 // Memory. Weights are [outputs, inputs], so each output is a dot product of two contiguous rows, and stay narrow until
-// they reach a register. Activations are floats, bfloat16, or 8-bit integers held in 16 bits. Blocks, and rows of
-// int4, are whole steps.
+// they reach a register. Activations are floats, bfloat16, or 8-bit integers held in 16 bits. The length of a
+// quantization block, and of a row of int4, is a multiple of the inner loop's step.
 //
-// Loops. Threads claim (group, panel of outputs) in turn; a group without rows is never read. Within that, a register
-// tile of up to 6 rows by 2 or 4 outputs runs over the inputs. A row's sums are made in the same order in any batch.
+// Loops. A thread's work item is one group and a panel, which is a range of outputs. A group without rows is never
+// read. Within a work item, a register tile of up to 6 rows by 2 or 4 outputs runs over the inputs. A row's products
+// are added in the same order in any batch, so its result does not depend on the other rows.
 #pragma once
 
 #include <utility>
@@ -14,26 +15,27 @@
 #include "arithmetic.h"
 #include "parallel.h"
 
-enum class Scaling { kSums, kBlocks, kBlocksAndZeros };  // the first is for one scale an output, or none
+enum class Scaling { kPerOutput, kBlocks, kBlocksAndZeros };  // kPerOutput also covers weights without scales
 
 template <typename X, typename W, Scaling kScaling> struct GroupedMatmul {
   using Math = Arithmetic<X, W>;
   using Sums = typename Math::Sums;
-  static constexpr int kLeastPanel = 64, kMostPanel = 256;
-  // Each height takes time to compile, and floats have blocks only where they were joined with quantized weights.
-  static constexpr int kTileRows = sizeof(W) > kValuesEach<W> && kScaling != Scaling::kSums ? 2 : 6;
-  static constexpr bool kScalesWeights = kScaling != Scaling::kSums && Math::kScalesWeights;
-  static constexpr bool kScalesBlocks = kScaling != Scaling::kSums && !Math::kScalesWeights;
-  using PanelRow = float[kMostPanel];
+  static constexpr int kMinPanel = 64, kMaxPanel = 256;
+  // Each tile height costs compile time. Float weights with block scales are rare (they arise only when fused with
+  // quantized ones), so they get few heights.
+  static constexpr int kTileRows = sizeof(W) > kValuesEach<W> && kScaling != Scaling::kPerOutput ? 2 : 6;
+  static constexpr bool kScalesWeights = kScaling != Scaling::kPerOutput && Math::kScalesWeights;
+  static constexpr bool kScalesBlocks = kScaling != Scaling::kPerOutput && !Math::kScalesWeights;
+  using PanelRow = float[kMaxPanel];
 
   const X* x;
   const float* row_scales;  // or null
-  const W* weights;         // one layer's
+  const W* weights;         // one layer of the stack
   const float* scales;      // [outputs, blocks], or null
-  const float* zeros;       // likewise
+  const float* zeros;       // [outputs, blocks], or null
   float* out;
   int64_t inputs, outputs;
-  int64_t weight_rows;  // twice the outputs if gated
+  int64_t weight_rows;  // twice `outputs` if the kernel is to apply SwiGLU
   int64_t blocks;
 
   void Run(xla::ffi::ThreadPool& pool, const int32_t* group_sizes, int64_t groups, int64_t rows) const {
@@ -47,12 +49,12 @@ template <typename X, typename W, Scaling kScaling> struct GroupedMatmul {
     std::fill(out + end * outputs, out + rows * outputs, 0.0f);
 
     // A panel that several tiles reuse must stay in the cache. One that is read once streams faster if it is wide.
-    int64_t width = end > kTileRows * used.size() ? kLeastPanel : kMostPanel;
-    while (width > kLeastPanel && used.size() * outputs < 4 * pool.num_threads() * width) width /= 2;
+    int64_t width = end > kTileRows * used.size() ? kMinPanel : kMaxPanel;
+    while (width > kMinPanel && used.size() * outputs < 4 * pool.num_threads() * width) width /= 2;
     int64_t panels = (outputs + width - 1) / width;
     ParallelFor(pool, used.size() * panels, [&](int64_t item) {
       const Group& group = used[item / panels];
-      // Tiles of nearly equal height, since a low one widens as many weights for fewer products.
+      // Make the tiles nearly equal in height, since a short tile widens as many weights as a tall one does.
       int64_t row = group.begin, first = item % panels * width, count = std::min(width, outputs - first);
       for (int64_t tiles = (group.end - row + kTileRows - 1) / kTileRows, height; tiles; --tiles, row += height)
         Rows(height = (group.end - row) / tiles, group.index, row, first, count);
@@ -70,26 +72,26 @@ template <typename X, typename W, Scaling kScaling> struct GroupedMatmul {
     }
   }
 
-  // Each row of `y` is filled to a whole vector.
+  // Computes scaled products into `y`, and pads each of its rows with zeros to a whole vector.
   void Products(int height, int64_t row, int64_t weight_row, int64_t count, PanelRow* y) const {
     Tiles<kTileRows>(height, row, weight_row, count, y);
     int64_t rest = inputs % Math::kStep, padded = (count + 7) / 8 * 8;
-    PanelRow own_scales;
-    std::fill_n(own_scales, padded, 1.0f);
-    if (kScaling == Scaling::kSums && scales) std::copy_n(scales + weight_row, count, own_scales);
+    PanelRow output_scales;
+    std::fill_n(output_scales, padded, 1.0f);
+    if (kScaling == Scaling::kPerOutput && scales) std::copy_n(scales + weight_row, count, output_scales);
     for (int r = 0; r < height; ++r) {
       for (int n = 0; rest && n < count; ++n)
         y[r][n] += Remainder(x + (row + r + 1) * inputs - rest, weights + (weight_row + n + 1) * inputs - rest, rest);
       std::fill_n(y[r] + count, padded - count, 0.0f);
       float row_scale = kUnit<W> * (row_scales ? row_scales[row + r] : 1);
-      for (int n = 0; n < count; n += 8) Store(&y[r][n], Widen(&y[r][n]) * Widen(own_scales + n) * row_scale);
+      for (int n = 0; n < count; n += 8) Store(&y[r][n], Widen(&y[r][n]) * Widen(output_scales + n) * row_scale);
     }
   }
 
   template <int R> void Tiles(int height, int64_t row, int64_t weight_row, int64_t count, PanelRow* y) const {
     if constexpr (R > 1)
       if (height < R) return Tiles<R - 1>(height, row, weight_row, count, y);
-    // A tile's outputs lie far apart in the panel: a few long streams, which the prefetcher follows.
+    // A tile's outputs lie far apart in the panel, so the weights are read as a few long streams that prefetch well.
     constexpr int kTileOutputs = Math::TileOutputs(R);
     int64_t stride = count / kTileOutputs;
     for (int n = 0; n < stride; ++n) Tile<R, kTileOutputs>(row, weight_row, n, stride, y);
@@ -103,8 +105,8 @@ template <typename X, typename W, Scaling kScaling> struct GroupedMatmul {
     int64_t row_length = inputs / kValuesEach<W>;
     const W* b = weights + (weight_row + first) * row_length;
     Sums sums[R][N] = {}, scaled[R][N] = {};
-    int64_t block_length = kScaling == Scaling::kSums ? inputs - inputs % Math::kStep : inputs / blocks;
-    for (int64_t block = 0, k = 0; block < (kScaling == Scaling::kSums ? 1 : blocks); ++block) {
+    int64_t block_length = kScaling == Scaling::kPerOutput ? inputs - inputs % Math::kStep : inputs / blocks;
+    for (int64_t block = 0, k = 0; block < (kScaling == Scaling::kPerOutput ? 1 : blocks); ++block) {
       auto at = [&](int n) { return (weight_row + first + n * stride) * blocks + block; };
       for (int64_t end = k + block_length; k < end; k += Math::kStep) {
         decltype(Math::Weights(b)) widened[N];
@@ -117,9 +119,9 @@ template <typename X, typename W, Scaling kScaling> struct GroupedMatmul {
         }
 #pragma GCC unroll 6
         for (int r = 0; r < R; ++r) {
-          auto own = InRegister(Math::Inputs(a + r * inputs + k));
+          auto activations = InRegister(Math::Inputs(a + r * inputs + k));
 #pragma GCC unroll 4
-          for (int n = 0; n < N; ++n) sums[r][n] = Math::Add(sums[r][n], own, widened[n]);
+          for (int n = 0; n < N; ++n) sums[r][n] = Math::Add(sums[r][n], activations, widened[n]);
         }
       }
       if constexpr (kScalesBlocks) {

@@ -1,4 +1,4 @@
-// Binds the kernels to XLA's foreign function interface, and picks each one's instance by its buffers' types.
+// Binds the kernels to XLA's foreign function interface, and picks each template's instance by the buffers' types.
 // Narrow floats arrive as their bits: bfloat16 as U16, and e4m3fn as U8. Eight int4 values make an S32.
 
 #include "grouped_matmul.h"
@@ -36,18 +36,19 @@ ffi::Error GroupedMatmulHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, F32 r
     using W = decltype(weight_type);
     if (zeros.element_count()) return run_as(GroupedMatmul<X, W, Scaling::kBlocksAndZeros>{});
     if (blocks > 1) return run_as(GroupedMatmul<X, W, Scaling::kBlocks>{});
-    return run_as(GroupedMatmul<X, W, Scaling::kSums>{});
+    return run_as(GroupedMatmul<X, W, Scaling::kPerOutput>{});
   };
   auto run = [&](auto weight_type) {
     if (x.element_type() == ffi::F32) return run_with(float{}, weight_type);
 #ifdef TPU_SERVE_MULTIPLIES_BFLOAT16
     using W = decltype(weight_type);
     if constexpr (sizeof(W) <= kValuesEach<W>) return run_with(Bf16{}, weight_type);
-    if (std::is_same_v<W, Bf16> && !scales.element_count()) return run_as(GroupedMatmul<Bf16, Bf16, Scaling::kSums>{});
+    if (std::is_same_v<W, Bf16> && !scales.element_count())
+      return run_as(GroupedMatmul<Bf16, Bf16, Scaling::kPerOutput>{});
 #endif
     return ffi::Error::InvalidArgument("no CPU kernel takes activations of this type");
   };
-  if (x.element_type() == ffi::S16) return run_as(GroupedMatmul<int16_t, int8_t, Scaling::kSums>{});
+  if (x.element_type() == ffi::S16) return run_as(GroupedMatmul<int16_t, int8_t, Scaling::kPerOutput>{});
   switch (weights.element_type()) {
     case ffi::F32: return run(float{});
     case ffi::U16: return run(Bf16{});
@@ -58,32 +59,34 @@ ffi::Error GroupedMatmulHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, F32 r
   }
 }
 
-ffi::Error PagedAttentionHandler(ffi::ThreadPool threads, F32 queries, ffi::AnyBuffer pool, S32 layer,
-                                 S32 query_offsets, S32 lengths, S32 page_table, float scale, ffi::Result<F32> out) {
+ffi::Error PagedAttentionHandler(ffi::ThreadPool threads, F32 queries, ffi::AnyBuffer cache, S32 layer,
+                                 S32 query_offsets, S32 lengths, S32 slots, S32 block_table, float scale,
+                                 ffi::Result<F32> out) {
   auto run = [&](auto type) {
     using T = decltype(type);
     auto shape = queries.dimensions();
-    int64_t layer_size = pool.element_count() / pool.dimensions()[0];
+    int64_t layer_size = cache.element_count() / cache.dimensions()[0];
     PagedAttention<T>{queries.typed_data(),
-                      static_cast<const T*>(pool.untyped_data()) + *layer.typed_data() * layer_size,
+                      static_cast<const T*>(cache.untyped_data()) + *layer.typed_data() * layer_size,
                       query_offsets.typed_data(),
                       lengths.typed_data(),
-                      page_table.typed_data(),
+                      slots.typed_data(),
+                      block_table.typed_data(),
                       out->typed_data(),
                       shape[1],
                       shape[2],
                       shape[3],
-                      pool.dimensions()[2],
-                      page_table.dimensions()[1],
+                      cache.dimensions()[2],
+                      block_table.dimensions()[2],
                       scale}
         .Run(threads, lengths.element_count(), shape[0]);
     return ffi::Error::Success();
   };
-  switch (pool.element_type()) {
+  switch (cache.element_type()) {
     case ffi::F32: return run(float{});
     case ffi::U16: return run(Bf16{});
     case ffi::U8: return run(Fp8{});
-    default: return ffi::Error::InvalidArgument("no CPU kernel takes a pool of this type");
+    default: return ffi::Error::InvalidArgument("no CPU kernel takes a KV cache of this type");
   }
 }
 
@@ -114,6 +117,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_serve_paged_attention, PagedAttentionHandler,
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<F32>()
                                   .Arg<ffi::AnyBuffer>()
+                                  .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()

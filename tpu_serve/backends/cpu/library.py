@@ -26,12 +26,12 @@ VECTOR_FEATURES = (("avx2", "fma", "f16c"), ("avx512f", "avx512bw", "avx512dq", 
 
 
 def register() -> str | None:
-    """Makes the kernels known to XLA. Returns what stood in the way, if anything did."""
+    """Builds the kernels if needed and registers them with XLA. Returns None, or else why that failed."""
     return found if isinstance(found := _registered(), str) else None
 
 
 def bfloat16_step() -> int:
-    """The matmul takes activations in bfloat16 where blocks are a multiple of this. 0 is never."""
+    """Returns the multiple that a quantization block must be for bfloat16 arithmetic, or 0 if this build has none."""
     return 0 if isinstance(found := _registered(), str) else found.tpu_serve_bfloat16_step()
 
 
@@ -54,7 +54,10 @@ def _registered() -> ctypes.CDLL | str:
 
 
 def _vector_flags(compiler: list[str]) -> list[str]:
-    """Named flags rather than -march=native, so that machines which share a cache get builds that they can run."""
+    """Returns the flags for this CPU's vector extensions.
+
+    They are named, unlike -march=native, so that the cache's key tells apart the machines that share the cache.
+    """
     probe = [*compiler, "-march=native", "-dM", "-E", "-x", "c++", os.devnull]
     macros = subprocess.run(probe, capture_output=True, text=True, check=False).stdout
     levels = takewhile(lambda level: all(f"__{name.upper()}__" in macros for name in level), VECTOR_FEATURES)
@@ -62,6 +65,7 @@ def _vector_flags(compiler: list[str]) -> list[str]:
 
 
 def _load(command: list[str]) -> ctypes.CDLL:
+    """Loads the library from the cache, after compiling it if it is not there."""
     sources = [path.read_text() for path in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")])]
     key = hashlib.sha256(repr((sources, command, jaxlib.__version__, os.uname().machine)).encode()).hexdigest()
     folder, stem = platformdirs.user_cache_path("tpu-serve"), f"cpu-kernels-{key[:16]}"
@@ -85,5 +89,5 @@ def _load(command: list[str]) -> ctypes.CDLL:
 
 
 def _name(stem: str, library: Path) -> str:
-    """With a digest of the content, since loading a library that is cut short kills the process."""
+    """Returns a file name with a digest of the content, since loading a truncated library kills the process."""
     return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"

@@ -1,10 +1,10 @@
-// Ragged paged attention for CPUs, over a pool that holds the batch's keys and values already.
+// Ragged paged attention for CPUs, over a KV cache that already holds the step's keys and values.
 //
-// Memory. A row of the pool is [kv_heads, 2, head_dim]. Only rows below a query's position are read.
+// Memory. A row of the cache is one token: [kv_heads, 2, head_dim]. Only rows up to a query's position are read.
 //
-// Loops. Threads claim (token, range of KV heads); the range is all heads unless threads would idle. The softmax is
-// online, over blocks of positions: their scores, their weights, and the weighted sum of their values, which the keys
-// have brought into the cache.
+// Loops. A thread's work item is one token and a range of KV heads, which is all of them unless threads would idle. It
+// runs an online softmax over tiles of positions. For each tile it computes the scores, the weights, and then the
+// weighted sum of the values, which are in the CPU's cache by then because they lie beside their keys.
 #pragma once
 
 #include <cmath>
@@ -14,13 +14,13 @@
 #include "vector.h"
 
 template <typename T> struct PagedAttention {
-  static constexpr int64_t kBlock = 32;
+  static constexpr int64_t kTile = 32;
 
   const float* queries;
-  const T* pool;  // one layer's
-  const int32_t *query_offsets, *lengths, *page_table;
+  const T* cache;  // one layer of it
+  const int32_t *query_offsets, *lengths, *slots, *block_table;
   float* out;
-  int64_t kv_heads, group, head_dim, page_size, pages_per_sequence;
+  int64_t kv_heads, group, head_dim, block_size, blocks_per_sequence;
   float scale;
 
   void Run(xla::ffi::ThreadPool& threads, int64_t sequences, int64_t padded_tokens) const {
@@ -31,7 +31,7 @@ template <typename T> struct PagedAttention {
       int64_t token = item / parts, part = item % parts;
       int64_t sequence = std::upper_bound(query_offsets, query_offsets + sequences, token) - query_offsets - 1;
       int64_t visible = lengths[sequence] - (query_offsets[sequence + 1] - 1 - token);
-      Attend(token, page_table + sequence * pages_per_sequence, visible, kv_heads * part / parts,
+      Attend(token, block_table + slots[sequence] * blocks_per_sequence, visible, kv_heads * part / parts,
              kv_heads * (part + 1) / parts);
     });
   }
@@ -40,34 +40,34 @@ template <typename T> struct PagedAttention {
     float maximum = -INFINITY, total = 0;
   };
 
-  void Attend(int64_t token, const int32_t* pages, int64_t visible, int64_t first_head, int64_t end_head) const {
+  void Attend(int64_t token, const int32_t* blocks, int64_t visible, int64_t first_head, int64_t end_head) const {
     std::vector<Head> heads((end_head - first_head) * group);
     int64_t offset = (token * kv_heads + first_head) * group * head_dim;
-    for (int64_t first = 0; first < visible; first += kBlock) {
-      int64_t count = std::min(kBlock, visible - first);
-      const T* rows[kBlock];
-      for (int64_t i = 0; i < count; ++i) rows[i] = Row(pages, first + i) + first_head * 2 * head_dim;
+    for (int64_t first = 0; first < visible; first += kTile) {
+      int64_t count = std::min(kTile, visible - first);
+      const T* rows[kTile];
+      for (int64_t i = 0; i < count; ++i) rows[i] = Row(blocks, first + i) + first_head * 2 * head_dim;
       for (int64_t h = 0, at = offset; h < heads.size(); ++h, at += head_dim) {
-        // The next block comes from memory meanwhile, a few rows for each head.
-        for (int64_t i = first + kBlock + h; i < std::min(first + 2 * kBlock, visible); i += heads.size())
-          Prefetch(Row(pages, i) + first_head * 2 * head_dim, (end_head - first_head) * 2 * head_dim);
-        Fold(queries + at, rows, h / group * 2 * head_dim, count, heads[h], out + at);
+        // Prefetch the next tile, a few rows for each head.
+        for (int64_t i = first + kTile + h; i < std::min(first + 2 * kTile, visible); i += heads.size())
+          Prefetch(Row(blocks, i) + first_head * 2 * head_dim, (end_head - first_head) * 2 * head_dim);
+        Accumulate(queries + at, rows, h / group * 2 * head_dim, count, heads[h], out + at);
       }
     }
     for (int64_t h = 0; h < heads.size(); ++h) Scale(out + offset + h * head_dim, kUnit<T> / heads[h].total);
   }
 
-  const T* Row(const int32_t* pages, int64_t position) const {
-    return pool + (pages[position / page_size] * page_size + position % page_size) * kv_heads * 2 * head_dim;
+  const T* Row(const int32_t* blocks, int64_t position) const {
+    return cache + (blocks[position / block_size] * block_size + position % block_size) * kv_heads * 2 * head_dim;
   }
 
   static void Prefetch(const T* p, int64_t count) {
     for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(p + i, 0, 2);
   }
 
-  void Fold(const float* query, const T* const* rows, int64_t key, int64_t count, Head& head, float* sum) const {
-    float weights[kBlock], maximum = head.maximum;
-    std::fill_n(weights, kBlock, -INFINITY);
+  void Accumulate(const float* query, const T* const* rows, int64_t key, int64_t count, Head& head, float* sum) const {
+    float weights[kTile], maximum = head.maximum;
+    std::fill_n(weights, kTile, -INFINITY);
     for (int64_t i = 0; i < count; ++i) {
       weights[i] = scale * kUnit<T> * Dot(query, rows[i] + key);
       maximum = std::max(maximum, weights[i]);
@@ -79,9 +79,9 @@ template <typename T> struct PagedAttention {
     }
     Floats totals = {};
     for (int64_t i = 0; i < count; i += 8) {
-      Floats own = Exp(Widen(weights + i) - maximum);
-      Store(weights + i, own);
-      totals += own;
+      Floats tile = Exp(Widen(weights + i) - maximum);
+      Store(weights + i, tile);
+      totals += tile;
     }
     head.total += Sum(totals);
 

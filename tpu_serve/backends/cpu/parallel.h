@@ -8,8 +8,8 @@
 
 #include "xla/ffi/api/ffi.h"
 
-// The caller works too, and waits only for items that were claimed. A helper that never gets a thread, because other
-// devices hold them all, therefore blocks nothing; it finds no item left, and never touches `body`.
+// Runs `body` on each item. The calling thread works too, and waits only for items that were claimed. So a task that
+// starts late, because other devices hold all the threads, blocks nothing: it finds no item left, and returns.
 template <typename Body> void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, const Body& body) {
   struct Progress {
     std::atomic<int64_t> claimed{0}, done{0};

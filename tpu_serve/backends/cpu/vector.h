@@ -1,4 +1,4 @@
-// Eight lanes, and how each stored type is widened into them: with AVX2, or in portable vector C++.
+// Vectors of eight lanes, and the widening of each stored type into them, with AVX2 or in portable vector C++.
 #pragma once
 
 #include <cstdint>
@@ -43,7 +43,7 @@ inline Floats Widen(const Nibbles* p) {
 
 #ifdef __AVX2__
 
-// Or GCC loads it anew for each instruction that uses it, and the loads become the limit.
+// Pins a vector to a register. GCC would otherwise reload it for each use, and the loads would become the limit.
 template <typename V> inline V InRegister(V v) {
   asm("" : "+v"(v));
   return v;
@@ -102,13 +102,13 @@ template <typename V> inline float Sum(V v) {
   return two[0] + two[1];
 }
 
-// The last, partial vector of a row, padded with zeros.
+// Holds the last, partial vector of a row, padded with zeros.
 template <typename T> struct Tail {
   T values[32] = {};
   Tail(const T* p, int64_t count) { std::memcpy(values, p, count * sizeof(T)); }
 };
 
-// exp(x) for x <= 0, within 2e-7 of the result.
+// Computes exp(x) for x <= 0, with a relative error below 2e-7.
 inline Floats Exp(Floats x) {
   x = x < -87.0f ? Splat(-87.0f) : x;
   Ints n = __builtin_convertvector(x * 1.44269504f - 0.5f, Ints);

@@ -31,8 +31,8 @@ def assert_routes(model, results):
 
 
 def test_through_the_prefix_cache_drafts_and_preemption(qwen):
-    pool = dict(max_model_len=80, block_size=4, kv_cache_memory_bytes=100 * 2 * 128 * 4, tensor_parallel_size=2)
-    llm = qwen.llm(enable_return_routed_experts=True, speculative_config=NGRAM, async_scheduling=True, **pool)
+    cache = dict(max_model_len=80, block_size=4, kv_cache_memory_bytes=100 * 2 * 128 * 4, tensor_parallel_size=2)
+    llm = qwen.llm(enable_return_routed_experts=True, speculative_config=NGRAM, async_scheduling=True, **cache)
     results = run(llm, PROMPTS, n=2, temperature=1, seed=0, max_tokens=30, logit_bias=LETTERS)
     results += run(llm, PROMPTS[-1:])
     assert_routes(qwen, results)
@@ -45,6 +45,11 @@ def test_dense_layers_are_left_out_and_a_stream_ends_with_them(tmp_path):
     assert_routes(model, run(llm, PROMPTS[:2]))
     *earlier, last = (piece.outputs[0].routed_experts for piece in llm.stream("ab", SamplingParams(max_tokens=3)))
     assert earlier == [None, None] and last.shape == (4, 2, 3)
+
+
+def test_layers_that_alternate_are_reported_in_order(tmp_path):
+    model = tiny.write(tmp_path, num_hidden_layers=7, decoder_sparse_step=2)
+    assert_routes(model, run(model.llm(enable_return_routed_experts=True), PROMPTS[:2]))
 
 
 def test_refusals(qwen, tmp_path):

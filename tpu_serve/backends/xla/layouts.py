@@ -1,4 +1,4 @@
-"""For the XLA kernels. Left alone, XLA transposes a whole stack or pool to suit one product of a piece."""
+"""Keeps XLA from transposing a whole weight stack or KV cache to suit a matmul of one slice of it."""
 
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
@@ -8,9 +8,9 @@ from tpu_serve.devices.chips import LANES
 
 
 def as_stored(piece: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-    """A piece that was just taken from a large buffer, kept in that buffer's layout."""
+    """Pins a slice that was just taken from a large buffer to that buffer's layout."""
     *outer, rows, columns = range(piece.ndim)
-    swapped = piece.shape[columns] % LANES and not piece.shape[rows] % LANES  # which is how a TPU avoids padding
+    swapped = piece.shape[columns] % LANES and not piece.shape[rows] % LANES  # a TPU swaps them to avoid padding
     order = (*outer, columns, rows) if swapped else (*outer, rows, columns)
     return lax.platform_dependent(
         lax.optimization_barrier(piece),
