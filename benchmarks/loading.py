@@ -57,7 +57,7 @@ def measure(folder: Path, way: str, warm: bool) -> dict[str, float]:
     def load() -> int:
         config = EngineConfig(quantization=WAYS[way].get("quantization"))
         (stage,) = Planner(Folder(folder), config).plan(hardware).stages
-        jax.block_until_ready(load_weights(stage.stacks, stage.mesh, WAYS[way]["in_place"], show_progress=False))
+        jax.block_until_ready(load_weights(stage.sources, stage.mesh, WAYS[way]["in_place"], show_progress=False))
         return bytes_per_device(stage.weights)
 
     hardware, files = find_hardware(EngineConfig()), list(folder.glob("*.safetensors"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tpu_serve.cli.main import parse
 from tpu_serve.cli.serve import serve
-from tpu_serve.engine.engine import Engine
+from tpu_serve.engine import engine
 
 FAULTS = Path(os.environ["FAULTS"])
 
@@ -20,7 +20,7 @@ def stall_while(name):
         time.sleep(0.01)
 
 
-class FaultyEngine(Engine):
+class FaultyEngine(engine.Engine):
     def warm_up(self):
         stall_while("loading")
         super().warm_up()
@@ -32,4 +32,5 @@ class FaultyEngine(Engine):
         return super().step()
 
 
-sys.exit(serve(parse(sys.argv[1:]), FaultyEngine))
+engine.Engine = FaultyEngine
+sys.exit(serve(parse(sys.argv[1:])))

@@ -118,7 +118,7 @@ class EngineConfig(BaseModel):
         return "bfloat16" if self.dtype == "auto" else self.dtype
 
     @property
-    def cached_dtype(self) -> str:
+    def cache_dtype(self) -> str:
         """The name of the KV cache's dtype, with auto and fp8 resolved."""
         given = self.kv_cache_dtype
         return self.activation_dtype if given == "auto" else "float8_e4m3fn" if "fp8" in given else given

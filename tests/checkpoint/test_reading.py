@@ -34,7 +34,7 @@ def stage_of(model, **settings):
 
 
 def load(stage):
-    return jax.block_until_ready(load_weights(stage.stacks, stage.mesh, in_place=True, show_progress=False))
+    return jax.block_until_ready(load_weights(stage.sources, stage.mesh, in_place=True, show_progress=False))
 
 
 @pytest.mark.skipif(not COUNTERS.exists(), reason="only Linux counts a process's reads")

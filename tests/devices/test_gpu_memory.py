@@ -202,8 +202,8 @@ def test_an_unused_gpu_gets_one_line_unless_the_cpu_was_chosen(tmp_path, platfor
     (tmp_path / "nvidia0").touch()
     program = (
         "import sys, pathlib; sys.modules['libtpu'] = None\n"
-        "from tpu_serve.config import EngineConfig; from tpu_serve.devices import gpus, hardware\n"
-        "gpus.DEVICE_FILES, gpus.has_plugin = pathlib.Path(sys.argv[1]), lambda: False\n"
+        "from tpu_serve.config import EngineConfig; from tpu_serve.devices import attached, gpus, hardware\n"
+        "attached.DEVICE_FILES, gpus.has_plugin = pathlib.Path(sys.argv[1]), lambda: False\n"
         "for _ in range(2): hardware.find_hardware(EngineConfig())"
     )
     command, variables = [sys.executable, "-c", program, tmp_path], os.environ | dict(JAX_PLATFORMS=platforms)

@@ -36,7 +36,7 @@ def test_through_the_prefix_cache_drafts_and_preemption(qwen):
     results = run(llm, PROMPTS, n=2, temperature=1, seed=0, max_tokens=30, logit_bias=LETTERS)
     results += run(llm, PROMPTS[-1:])
     assert_routes(qwen, results)
-    assert results[-1].num_cached_tokens and llm._engine.scheduler.preemptions and llm._engine.draft_counts.drafts
+    assert results[-1].num_cached_tokens and llm._engine.scheduler.preemptions and llm._engine.speculation_stats.drafts
 
 
 def test_dense_layers_are_left_out_and_a_stream_ends_with_them(tmp_path):

@@ -33,7 +33,7 @@ def drafting(qwen):
 
 
 def assert_same(drafting, plain, prompts, **params):
-    counts = drafting._engine.draft_counts
+    counts = drafting._engine.speculation_stats
     drafted, accepted = counts.tokens, sum(counts.accepted_at)
     results = run(drafting, prompts, **params)
     for got, want in zip(results, run(plain, prompts, **params), strict=True):
@@ -86,7 +86,7 @@ def test_samples_have_the_models_distribution(qwen, drafting):
         rows = qwen.logprobs([*prompt, *output])[len(prompt) - 1 : -1, letters].astype(float)
         return special.softmax(rows / 2, axis=1)[range(3), list(map(letters.index, output))].prod()
 
-    counts = drafting._engine.draft_counts
+    counts = drafting._engine.speculation_stats
     before = counts.accepted_at[1]
     asked = dict(n=samples, max_tokens=3, temperature=2, seed=0, logit_bias=dict.fromkeys(letters, 100))
     seen = Counter(tuple(output.token_ids) for output in run(drafting, [prompt], **asked)[0].outputs)
@@ -124,9 +124,9 @@ def test_a_structured_output_gets_no_drafts_beside_one_that_does(drafting, llm):
     params = [guided, SamplingParams(temperature=0, max_tokens=30, logit_bias=LETTERS)]
     got, want = ([r.outputs for r in each.generate(["abcab"] * 2, params, use_tqdm=False)] for each in (drafting, llm))
     assert got == want
-    before = drafting._engine.draft_counts.drafts
+    before = drafting._engine.speculation_stats.drafts
     assert drafting.generate("abcab", guided, use_tqdm=False)[0].outputs == want[0]
-    assert drafting._engine.draft_counts.drafts == before
+    assert drafting._engine.speculation_stats.drafts == before
 
 
 def test_a_draft_right_after_an_image(tmp_path):
@@ -137,7 +137,7 @@ def test_a_draft_right_after_an_image(tmp_path):
     (result,) = llm.generate(prompt, params, use_tqdm=False)
     want = expected(model, result.prompt_token_ids, result.outputs[0].token_ids, images)
     np.testing.assert_allclose(tiny.logprobs_of(result), want, atol=2e-4)
-    assert llm._engine.draft_counts.accepted_at == [1, 1, 1]
+    assert llm._engine.speculation_stats.accepted_at == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_neither_drafts_nor_neighbours_change_a_bit():
     for config, prompts in [(None, [TEXT[:300]]), (drafts, [TEXT[:300], TEXT[300:400], "a"])]:
         with LLM(MODEL, quantization="int8", speculative_config=config, use_tqdm_on_load=False) as llm:
             outputs.append(llm.generate(prompts, params, use_tqdm=False)[0].outputs)
-            accepted = sum(llm._engine.draft_counts.accepted_at)
+            accepted = sum(llm._engine.speculation_stats.accepted_at)
     assert accepted and outputs[0] == outputs[1]
 
 

@@ -31,10 +31,15 @@ BATCHES = {
 }
 
 
+@pytest.fixture
+def short_fetches(monkeypatch):
+    """Makes short sequences need several fetches."""
+    monkeypatch.setattr("tpu_serve.pallas_kernels.tpu.paged_attention.FETCH_TOKENS", 128)
+
+
 @cache
 def interpreted(mode):
-    # An understated `max_model_len` makes the fetches short, so that short sequences need several.
-    return jax.jit(partial(paged_attention, scale=SCALE, chip=CHIP, interpret=interpreter(mode), max_model_len=128))
+    return jax.jit(partial(paged_attention, scale=SCALE, chip=CHIP, interpret=interpreter(mode)))
 
 
 def softmax_attention(queries, keys, values):
@@ -47,7 +52,7 @@ def softmax_attention(queries, keys, values):
 
 @both_dma_modes
 @pytest.mark.parametrize("name", BATCHES)
-def test_it_matches_numpy_without_races(name, mode):
+def test_it_matches_numpy_without_races(name, mode, short_fetches):
     rng = np.random.default_rng(0)
     batch, block_table = random_batch(rng, BATCHES[name], **TABLE)
     queries = rng.normal(size=(TOKENS, 1, GROUP, HEAD_DIM)).astype(np.float32)
@@ -63,13 +68,13 @@ def test_it_matches_numpy_without_races(name, mode):
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)
 
 
-def traced(sequences, blocks_per_sequence, block_size, **options):
+def traced(sequences, blocks_per_sequence, block_size):
     """Traces the kernel for one device's shard of Qwen3-30B-A3B, with a step of 2,048 tokens."""
 
     def integers(*shape):
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
-    return jax.jit(partial(paged_attention, scale=SCALE, chip=CHIP, interpret=False, **options)).trace(
+    return jax.jit(partial(paged_attention, scale=SCALE, chip=CHIP, interpret=False)).trace(
         jax.ShapeDtypeStruct((2048, 1, 8, 128), jnp.bfloat16),
         jax.ShapeDtypeStruct((48, 2**20 // block_size, block_size, 256), jnp.bfloat16),
         integers(),
@@ -108,11 +113,6 @@ def test_256_long_sequences_lower_and_fit_smem(blocks_per_sequence, block_size):
 
 def test_smem_does_not_grow_with_sequences_times_context():
     assert smem_bytes(traced(256, 2048, 128)) == smem_bytes(traced(8, 2048, 128))
-
-
-def test_a_padded_block_table_does_not_enlarge_a_short_contexts_fetches():
-    shapes = [ref.shape for ref in refs_in("vmem", traced(8, TABLE_ALIGNMENT, 128, max_model_len=256))]
-    assert (2, 256, 256) in shapes
 
 
 @pytest.mark.parametrize("blocks_per_sequence", [TABLE_ALIGNMENT + 1, MAX_BLOCKS_PER_SEQUENCE + TABLE_ALIGNMENT])

@@ -73,10 +73,10 @@ def test_what_is_damaged_is_compiled_anew(qwen, tmp_path):
 
 SMALL_PROGRAMS = """
 import jax, logging, numpy
-from tpu_serve.runner.compile_cache import keep_programs
+from tpu_serve.runner.compile_cache import enable_compile_cache
 
 logging.basicConfig()
-keep_programs()
+enable_compile_cache()
 events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name.rpartition("/")[2]))
 results = [int(jax.jit(lambda x: x * factor)(numpy.int32(7))) for factor in range(2, 7)]
@@ -110,13 +110,13 @@ LOWER_A_STEP = """
 import hashlib, pathlib, sys, tpu_serve
 sys.path.append(sys.argv[1])
 from full_size import FP8, QWEN3_30B, absent, plan_for
-from tpu_serve.runner.compile_cache import keep_programs
+from tpu_serve.runner.compile_cache import enable_compile_cache
 from tpu_serve.runner.step import trace_step
 
 here = pathlib.Path(__file__).parent
 assert pathlib.Path(tpu_serve.__file__).parents[1] == here
 plan = plan_for(here, QWEN3_30B, FP8, absent("v7x:1x1x1"), dict(tensor_parallel_size=2))
-keep_programs()
+enable_compile_cache()
 text = trace_step(plan, plan.stages[0], plan.limits.buckets[0]).lower(lowering_platforms=("tpu",)).as_text()
 print(text.count("tpu_custom_call"), hashlib.sha256(text.encode()).hexdigest())
 """
@@ -145,5 +145,5 @@ def unset():
 def test_a_folder_that_cannot_be_made_gets_one_line(unset, tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    compile_cache.keep_programs()
+    compile_cache.enable_compile_cache()
     assert jax.config.values["jax_compilation_cache_dir"] is None and "each start compiles" in caplog.text

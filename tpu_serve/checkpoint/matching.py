@@ -70,7 +70,7 @@ class Matcher:
 
         def source(spec: MatrixSpec | VectorSpec | CacheScalesSpec) -> Any:
             if isinstance(spec, CacheScalesSpec):
-                return self._cache_scales(spec) if config.cached_dtype == FP8 else None
+                return self._cache_scales(spec) if config.cache_dtype == FP8 else None
             return self._matrix(spec, config, backend) if isinstance(spec, MatrixSpec) else self._vector(spec)
 
         sources = jax.tree.map(source, model)

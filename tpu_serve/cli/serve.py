@@ -4,7 +4,6 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from tpu_serve.cli.signals import exit_on
 from tpu_serve.cli.vllm_flags import add_vllm_flags, report_ignored
 from tpu_serve.config import EngineConfig, engine_config
 from tpu_serve.errors import ConfigError, TpuServeError
-from tpu_serve.notes import show_notes
+from tpu_serve.logs import configure_logging
 from tpu_serve.serving.config import ServerConfig
 from tpu_serve.validation import reported_as
 
@@ -24,12 +23,12 @@ if TYPE_CHECKING:
 KEY_VARIABLES = ("TPU_SERVE_API_KEY", "VLLM_API_KEY")
 
 
-def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfig], "Engine"] | None = None) -> int:
+def serve(arguments: argparse.Namespace) -> int:
     """Serve a model over gRPC and the OpenAI API."""
     exit_on(signal.SIGTERM, 0)  # The server replaces this handler once there can be calls to drain.
     from tpu_serve.serving import lifecycle
 
-    show_notes()
+    configure_logging()
     report_ignored(arguments)
     model, settings = _model(arguments), given(arguments, ServerConfig)
     settings.setdefault("api_key", keys_from_environment())
@@ -42,7 +41,7 @@ def serve(arguments: argparse.Namespace, make_engine: Callable[[str, EngineConfi
     if engine_settings.process_id:
         return _follow(model, engine_settings)
 
-    service = lifecycle.serve(model, config, lambda: (make_engine or _make_engine)(model, engine_settings))
+    service = lifecycle.serve(model, config, lambda: _make_engine(model, engine_settings))
     if isinstance(service.failure, TpuServeError):
         raise service.failure
     status = 1 if service.failure else 0
@@ -83,7 +82,7 @@ def _follow(model: str, config: EngineConfig) -> int:
 
     def on_ready(hosts: "Hosts") -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: hosts.ask_to_leave())
+            signal.signal(number, lambda *_: hosts.request_shutdown())
 
     follow(model, config, on_ready)
     return 0

@@ -21,13 +21,13 @@ def has_tpu() -> bool:
     return False
 
 
-def has_nvidia_gpu(device_files: Path) -> bool:
-    return any((device_files / name).exists() for name in NVIDIA_FILES)
+def has_nvidia_gpu() -> bool:
+    return any((DEVICE_FILES / name).exists() for name in NVIDIA_FILES)
 
 
 def needed_extra() -> str:
     """Returns the pip extra that this machine's accelerator needs, or "" if it has none."""
-    return "tpu" if has_tpu() else "cuda" if has_nvidia_gpu(DEVICE_FILES) else ""
+    return "tpu" if has_tpu() else "cuda" if has_nvidia_gpu() else ""
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_serve.config import EngineConfig
-from tpu_serve.devices.attached import DEVICE_FILES, has_nvidia_gpu
+from tpu_serve.devices.attached import has_nvidia_gpu
 from tpu_serve.devices.cards import CARDS, KIB, Card
 from tpu_serve.errors import ConfigError
 
@@ -79,7 +79,7 @@ def opening_gpus(config: EngineConfig, count: int) -> Iterator[None]:
         bridge_logger.removeFilter(keep_record)
         for name in added:
             del os.environ[name]
-    if not platforms and jax.default_backend() == "cpu" and has_nvidia_gpu(DEVICE_FILES):
+    if not platforms and jax.default_backend() == "cpu" and has_nvidia_gpu():
         _warn_unused_once(_why_gpu_unused())
 
 

@@ -48,7 +48,7 @@ class Engine:
             self.folder, self.plan = startup.folder, startup.plan
             self.intake = Intake(self.folder, config, self.plan)
             self.runner = Runner(startup.load(), self.hosts)
-        self.draft_counts = SpeculationStats([0] * self.plan.limits.draft_tokens)
+        self.speculation_stats = SpeculationStats([0] * self.plan.limits.draft_tokens)
         self._unfinished: dict[Completion, Generation] = {}  # in order of arrival
         self._in_flight: deque[_StepInFlight] = deque()
         self._interrupted = False
@@ -146,12 +146,12 @@ class Engine:
             for image in completion.request.images:
                 first, last = max(start, image.span.start), min(end, image.span.stop)
                 if first < last and self.plan.image_config:
-                    if image.features is None:
-                        image.features = self.runner.encode_image(self.plan.image_config, image.pixels)
-                    embeddings = image.features[:, first - image.span.start : last - image.span.start]
+                    if image.embeddings is None:
+                        image.embeddings = self.runner.encode_image(self.plan.image_config, image.pixels)
+                    embeddings = image.embeddings[:, first - image.span.start : last - image.span.start]
                     spans.append((offset + first - start, embeddings))
                 if end >= image.span.stop and completion.index == completion.request.params.n - 1:
-                    image.features = None
+                    image.embeddings = None
             offset += end - start + len(draft)
         return spans
 
@@ -176,7 +176,7 @@ class Engine:
             advanced[generation] = None
             self._append(completion, tokens[row], logprobs, row)
             if draft:  # each accepted draft token makes the next row's sample valid too
-                for valid in range(row + 1, row + 1 + self.draft_counts.count_accepted(draft, tokens[row:end])):
+                for valid in range(row + 1, row + 1 + self.speculation_stats.count_accepted(draft, tokens[row:end])):
                     if not completion.finished:
                         self._append(completion, tokens[valid], logprobs, valid)
                 self.scheduler.accept_draft(completion)
@@ -211,7 +211,7 @@ class Engine:
         top = zip(row.top_tokens[:top_count].tolist(), row.top_logprobs.tolist(), itertools.count(1))
         tokenizer = self.intake.tokenizer
         return {
-            token: Logprob(logprob, rank, tokenizer.in_context.text_of(token) if tokenizer else None)
+            token: Logprob(logprob, rank, tokenizer.context_decoder.text_of(token) if tokenizer else None)
             for token, logprob, rank in [(token, float(row.logprob), int(row.rank)), *top]
         }
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from tpu_serve.engine.reasoning import CLOSE, OPEN, ReasoningState
+from tpu_serve.engine.reasoning import CLOSE_TAG, OPEN_TAG, ReasoningState
 from tpu_serve.engine.text.tokenizer import Tokenizer
 from tpu_serve.errors import RequestError
 from tpu_serve.sampling_params import StructuredOutputsParams
@@ -156,9 +156,9 @@ class Grammars:
 
     def _after_reasoning(self, answer: str, reasoning: ReasoningState) -> str:
         """Returns a grammar that allows any reasoning up to the closing tag, followed by the `answer` grammar."""
-        opening, closing = (tag_rule(tag, self._tokenizer) for tag in (OPEN, CLOSE))
-        if CLOSE in self._tokenizer.added_tokens:
-            rest = f"rest: TEXT {closing}\nTEXT: /(?s:.*)/ & ~/(?s:.*){regex_to_lark(CLOSE)}(?s:.*)/"
+        opening, closing = (tag_rule(tag, self._tokenizer) for tag in (OPEN_TAG, CLOSE_TAG))
+        if CLOSE_TAG in self._tokenizer.added_tokens:
+            rest = f"rest: TEXT {closing}\nTEXT: /(?s:.*)/ & ~/(?s:.*){regex_to_lark(CLOSE_TAG)}(?s:.*)/"
         else:
             rest = f"rest[lazy]: /(?s:.*)/ {closing}"
         opening = f'("\\n"? {opening})'

@@ -62,7 +62,7 @@ class PromptImage:
     columns: int  # the width of the image, in tokens
     pixels: UInt8[np.ndarray, "height width 3"]
     # The vision encoder's output. It is kept only while the image's tokens are being prefilled.
-    features: Float[np.ndarray, "levels tokens hidden"] | None = None
+    embeddings: Float[np.ndarray, "levels tokens hidden"] | None = None
 
     @property
     def digest(self) -> bytes:
@@ -80,7 +80,7 @@ class ImageReader:
         self._allowed_hosts = config.allowed_media_domains
         self._max_images = config.limit_mm_per_prompt.get("image", 64)
 
-    def data_of(self, messages: Any) -> dict[str, Any]:
+    def multi_modal_data(self, messages: Any) -> dict[str, Any]:
         """Returns the images of a conversation as `multi_modal_data`.
 
         Call it before rendering the conversation: it refuses images for a text-only model, whose chat template would

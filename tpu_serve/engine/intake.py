@@ -56,13 +56,13 @@ class Intake:
         params: SamplingParams | None,
         *,
         tags: Collection[str] = (),
-        may_think: bool | None = None,
+        may_reason: bool | None = None,
     ) -> Request:
         """Builds a request, or raises `RequestError` if the prompt or the parameters are invalid.
 
         `tags` are kept in the output text even if they are special tokens, so that a parser can find them.
 
-        `may_think` says whether the output may begin with reasoning. If it is None, that is allowed when the prompt
+        `may_reason` says whether the output may begin with reasoning. If it is None, that is allowed when the prompt
         ends inside an open reasoning tag or looks like a rendered chat.
         """
         if not isinstance(params, SamplingParams | None):
@@ -89,8 +89,8 @@ class Intake:
         self.check_tokens("logit_bias", params.logit_bias or ())
 
         reasoning, matcher, hidden_tokens = ReasoningState.NONE, None, frozenset[int]()
-        if self.tokenizer and self._reasoning_parser and may_think is not False:
-            reasoning = reasoning_state_after(tokens, self.tokenizer, self._reasoning_parser, is_chat=bool(may_think))
+        if self.tokenizer and self._reasoning_parser and may_reason is not False:
+            reasoning = reasoning_state_after(tokens, self.tokenizer, self._reasoning_parser, is_chat=bool(may_reason))
             tags = [*tags, *REASONING_TAGS]
         if self.grammars and params.structured_outputs:
             matcher = self.grammars.matcher(params.structured_outputs, reasoning)

@@ -16,7 +16,7 @@ from tpu_serve.engine.request import Generation
 from tpu_serve.engine.startup import follow
 from tpu_serve.engine.text.messages import Conversation
 from tpu_serve.errors import RequestError, TpuServeError
-from tpu_serve.notes import show_notes
+from tpu_serve.logs import configure_logging
 from tpu_serve.outputs import RequestOutput
 from tpu_serve.planning.report import PlanReport, describe
 from tpu_serve.sampling_params import SamplingParams
@@ -34,7 +34,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = engine_config(settings)
-        show_notes()
+        configure_logging()
         if config.process_id:
             follow(os.fspath(model), config)
             raise SystemExit(0)
@@ -88,7 +88,7 @@ class LLM:
         text in `prompt_token_ids`, but would become the real token if the text were tokenized again.
         """
         intake = self._engine.intake
-        tokenizer, data = intake.require_tokenizer("chat"), intake.images.data_of(messages)
+        tokenizer, data = intake.require_tokenizer("chat"), intake.images.multi_modal_data(messages)
         chat = tokenizer.render_chat(
             messages,
             chat_template=chat_template,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tpu_serve.engine.text.tokenizer import Tokenizer
 
-REASONING_TAGS = OPEN, CLOSE = "<think>", "</think>"
+REASONING_TAGS = OPEN_TAG, CLOSE_TAG = "<think>", "</think>"
 
 
 class ReasoningState(enum.Enum):
@@ -26,7 +26,7 @@ def reasoning_state_after(prompt: Sequence[int], tokenizer: Tokenizer, parser: s
     turn_markers = {token for text, token in tokenizer.added_tokens.items() if text not in REASONING_TAGS}
     last_turn = list(itertools.takewhile(lambda token: token not in turn_markers, reversed(prompt)))[::-1]
     text = tokenizer.decode(last_turn)
-    opened, closed = text.rfind(OPEN), text.rfind(CLOSE)
+    opened, closed = text.rfind(OPEN_TAG), text.rfind(CLOSE_TAG)
     # A turn marker anywhere but at the very start shows that the prompt is a rendered chat.
     is_chat = is_chat or len(last_turn) < len(prompt) - 1
     if closed > opened or not (is_chat or opened >= 0):

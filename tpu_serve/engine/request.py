@@ -96,7 +96,7 @@ class Completion(Sequence):
         self.proposer: NgramProposer | None = None  # with speculative decoding
         self.guide: Guide | None = None  # with structured outputs
         self._detokenizer = request.tokenizer and Detokenizer(
-            request.tokenizer.in_context, request.prompt, request.params, request.hidden_tokens
+            request.tokenizer.context_decoder, request.prompt, request.params, request.hidden_tokens
         )
         self._pending = CompletionOutput(index)
         if request.params.logprobs is not None:

@@ -18,7 +18,7 @@ from tpu_serve.planning.advice import fitting_plan
 from tpu_serve.planning.planner import Planner
 from tpu_serve.planning.report import summary
 from tpu_serve.runner import runner
-from tpu_serve.runner.compile_cache import keep_programs
+from tpu_serve.runner.compile_cache import enable_compile_cache
 from tpu_serve.runner.hosts.group import Hosts
 from tpu_serve.runner.self_check import check_kernels
 from tpu_serve.runner.worker import Worker
@@ -46,7 +46,7 @@ class Startup:
         plan = self.plan
         for note in (summary(plan), *plan.notes):
             logger.info(note)
-        keep_programs()
+        enable_compile_cache()
         if plan.backend.platform in CHECKED_PLATFORMS:
             check_kernels(plan)
         if contents := self._contents:
@@ -57,7 +57,7 @@ class Startup:
         return worker
 
     def _agree(self, facts: Callable[[], dict[str, Any]]) -> None:
-        if self._hosts.several:
+        if self._hosts.is_multi_host:
             self._hosts.agree(facts())
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from tpu_serve.layers.decoder import Decoder
 from tpu_serve.models.family import Family
 from tpu_serve.sharding.rules import ShardingRules
-from tpu_serve.validation import Few
+from tpu_serve.validation import SmallCount
 
 
 class _Dense(Family):
@@ -40,5 +40,5 @@ class Qwen3(_Dense):
     model_type = "qwen3"
     attention_options: ClassVar = {"qk_norm": True}
 
-    head_dim: Few = 128
+    head_dim: SmallCount = 128
     use_sliding_window: Literal[False] = False

@@ -18,7 +18,7 @@ from tpu_serve.operands.epilogue import SWIGLU
 from tpu_serve.ops.attention import PagedAttention
 from tpu_serve.ops.matmul import Matmul
 from tpu_serve.sharding.rules import ShardingRules, replicated
-from tpu_serve.validation import Few, Positions, Positive, Width
+from tpu_serve.validation import Positions, Positive, SmallCount, Width
 
 
 class Family(BaseModel):
@@ -35,10 +35,10 @@ class Family(BaseModel):
     vocab_size: Width
     hidden_size: Width
     intermediate_size: Width
-    num_hidden_layers: Few
-    num_attention_heads: Few
-    num_key_value_heads: Few | None = None
-    head_dim: Few | None = None
+    num_hidden_layers: SmallCount
+    num_attention_heads: SmallCount
+    num_key_value_heads: SmallCount | None = None
+    head_dim: SmallCount | None = None
     max_position_embeddings: Positions
     rope: RopeSettings
     rms_norm_eps: Positive = 1e-6

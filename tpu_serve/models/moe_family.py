@@ -12,12 +12,14 @@ from tpu_serve.operands.epilogue import SWIGLU
 from tpu_serve.ops.experts import RoutedExperts, SoftmaxTopK
 from tpu_serve.ops.matmul import Matmul
 from tpu_serve.sharding.rules import ShardingRules, replicated
-from tpu_serve.validation import Few
+from tpu_serve.validation import SmallCount
 
 
 class MoeFamily(Family):
-    num_experts: Few = Field(validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts"))
-    num_experts_per_tok: Few
+    num_experts: SmallCount = Field(
+        validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts")
+    )
+    num_experts_per_tok: SmallCount
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:

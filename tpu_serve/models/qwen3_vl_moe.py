@@ -16,7 +16,7 @@ from tpu_serve.models.weight_specs import Projection, TensorRef, matrix, project
 from tpu_serve.ops.attention import FullAttention
 from tpu_serve.ops.matmul import Matmul
 from tpu_serve.sharding.rules import Shard, ShardingRules, replicated
-from tpu_serve.validation import Few, Integer, Width
+from tpu_serve.validation import Integer, SmallCount, Width
 
 VISION_THETA = 1e4
 
@@ -24,15 +24,15 @@ VISION_THETA = 1e4
 class VisionConfig(BaseModel):
     """config.json's vision_config, and the tower that it describes."""
 
-    depth: Few
+    depth: SmallCount
     hidden_size: Width
     intermediate_size: Width
-    num_heads: Few
+    num_heads: SmallCount
     out_hidden_size: Width
     num_position_embeddings: Width
-    patch_size: Few
-    spatial_merge_size: Few
-    temporal_patch_size: Few
+    patch_size: SmallCount
+    spatial_merge_size: SmallCount
+    temporal_patch_size: SmallCount
     deepstack_visual_indexes: tuple[Integer, ...]
     in_channels: Literal[3] = 3
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"

@@ -91,7 +91,7 @@ class PagedAttention(Operation):
         return out if scales is None else (out * value_scales).astype(out.dtype), cache
 
     def cost(self, workload: Workload, backend: Backend, config: EngineConfig) -> Cost:
-        row = backend.cache_row(self.kv_heads, self.head_dim, config.cached_dtype)
+        row = backend.cache_row(self.kv_heads, self.head_dim, config.cache_dtype)
         return Cost(
             bytes_read=workload.sequences * workload.context_length * row.width * jnp.dtype(row.dtype).itemsize,
             flops=4 * workload.tokens * workload.context_length * self.kv_heads * self.group * self.head_dim,
@@ -100,18 +100,18 @@ class PagedAttention(Operation):
     def kernels(self, backend: Backend, config: EngineConfig) -> Iterator[Kernel]:
         name = f"{backend.implementation('paged_attention')}" + ", write_kv" * _has_write_kernel(backend)
         reason = "the cache follows dtype" if config.kv_cache_dtype == "auto" else "kv_cache_dtype is set"
-        yield Kernel("attention", name, f"{config.cached_dtype} cache by {config.activation_dtype} queries", reason)
+        yield Kernel("attention", name, f"{config.cache_dtype} cache by {config.activation_dtype} queries", reason)
 
     def checks(self, backend: Backend, config: EngineConfig, sizes: CheckSizes) -> Iterator[Check]:
         if backend.implementation("paged_attention").is_pallas:
-            heads = f"{self.kv_heads} x {self.group} heads of {self.head_dim}, {config.cached_dtype} cache"
+            heads = f"{self.kv_heads} x {self.group} heads of {self.head_dim}, {config.cache_dtype} cache"
             name = f"paged_attention{' and write_kv' * _has_write_kernel(backend)} ({heads})"
             yield Check(name, partial(self._compare, backend, config, sizes))
 
     def _compare(self, backend: Backend, config: EngineConfig, sizes: CheckSizes, key: PRNGKeyArray) -> Errors:
         batch, table, num_blocks = _check_batch(sizes.block_size, backend)
         tokens, heads = sum(CHECK_QUERIES) + 8, (self.kv_heads, self.head_dim)
-        row, keys = backend.cache_row(*heads, config.cached_dtype), jax.random.split(key, 3)
+        row, keys = backend.cache_row(*heads, config.cache_dtype), jax.random.split(key, 3)
         old = jax.random.normal(keys[0], (2, 2 * num_blocks * sizes.block_size, *heads))
         cache = to_rows(old[0], old[1], jnp.zeros(row.width, row.dtype)).reshape(2, num_blocks, sizes.block_size, -1)
         queries = jax.random.normal(
@@ -119,7 +119,7 @@ class PagedAttention(Operation):
         )
         new = jax.random.normal(keys[2], (2, tokens, *heads), config.activation_dtype)
         queries, new, cache, batch, table = jax.lax.optimization_barrier((queries, new, cache, batch, table))
-        scales = jnp.full((2, self.kv_heads), 0.75) if config.cached_dtype == FP8 else None
+        scales = jnp.full((2, self.kv_heads), 0.75) if config.cache_dtype == FP8 else None
         attention = self.replace(cache_scales=scales, scale=self.head_dim**-0.5)
 
         def attend(backend: Backend, layers_before: int) -> tuple[Array, Array]:

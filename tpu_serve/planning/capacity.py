@@ -53,7 +53,7 @@ def cache_size(config: EngineConfig, backend: Backend, limits: StepLimits, model
 
 
 def _block_size(config: EngineConfig, backend: Backend, max_model_len: int) -> int:
-    given, minimum = config.block_size, backend.min_block_size(config.cached_dtype)
+    given, minimum = config.block_size, backend.min_block_size(config.cache_dtype)
     default = TPU_BLOCK_SIZE if backend.platform == "tpu" else max(minimum or 0, BLOCK_SIZE)
     while default * backend.max_blocks_per_sequence < max_model_len:
         default *= 2

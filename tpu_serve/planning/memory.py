@@ -98,6 +98,6 @@ def with_caches(stage: Stage, size: CacheSize, config: EngineConfig, backend: Ba
 
 def _caches(stage: Stage, size: CacheSize, config: EngineConfig, backend: Backend) -> Caches:
     return Caches(
-        (spec, spec.abstract(stage.mesh, layers, size, config.cached_dtype, backend))
+        (spec, spec.abstract(stage.mesh, layers, size, config.cache_dtype, backend))
         for spec, layers in stage.weights.cache_layers.items()
     )

@@ -75,7 +75,7 @@ class Planner:
     def _match(self, config: EngineConfig, backend: Backend) -> tuple[Decoder, list[str]]:
         """Declares the model, and finds each of its weights in the checkpoint."""
         rules = ShardingRules(config.tensor_parallel_size, backend.alignment, config.enable_expert_parallel)
-        if (key := (backend, rules, config.quantization, config.cached_dtype)) not in self._matched:
+        if (key := (backend, rules, config.quantization, config.cache_dtype)) not in self._matched:
             self._matched[key] = self._matcher.match(self.family.declare(rules), self.family.unused, config, backend)
         return self._matched[key]
 
@@ -116,7 +116,7 @@ def _check_quantization(config: EngineConfig, stored: Quantization | None) -> No
                 f"quantization is {config.quantization!r}, but the checkpoint is quantized already, to "
                 f"{' and '.join(sorted(dtypes)) or 'its KV cache'}; leave it unset"
             )
-    if stored and config.cached_dtype == FP8 and stored.cache_type != "FP8":
+    if stored and config.cache_dtype == FP8 and stored.cache_type != "FP8":
         raise ConfigError(
             f"kv_cache_dtype is {config.kv_cache_dtype!r}, but the checkpoint's scales of keys and values are for "
             f"{stored.cache_type}; leave it unset"

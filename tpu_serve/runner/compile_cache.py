@@ -27,7 +27,7 @@ INTACT_LIST = "tpu-serve-intact"
 ZSTD_MODULE, ZSTD_MAGIC = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard", b"\x28\xb5\x2f\xfd"
 
 
-def keep_programs() -> None:
+def enable_compile_cache() -> None:
     """Turns on the compilation cache, and removes damaged entries from it.
 
     The cache is in the user's cache folder, unless JAX has been given another folder or has its cache disabled.

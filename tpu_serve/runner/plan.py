@@ -61,7 +61,7 @@ class Stage:
 
     layers: range
     mesh: Mesh  # abstract, if the hardware is absent
-    stacks: Decoder  # its leaves say where in the checkpoint the weights come from
+    sources: Decoder  # its leaves say where in the checkpoint the weights come from
     weights: Decoder  # its leaves are abstract arrays with shardings
     state: State  # abstract too
     scratch_bytes: int  # an upper estimate for each device

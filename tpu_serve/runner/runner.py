@@ -119,7 +119,7 @@ class Runner:
 
 def follow(worker: Worker, hosts: Hosts) -> None:
     """Runs host 0's commands on another host, until host 0 closes."""
-    for name, *arguments in hosts.orders():
+    for name, *arguments in hosts.commands():
         COMMANDS[name](worker, *arguments)
     # The other hosts may still be waiting in a collective for this one's part.
     jax.block_until_ready([stage.state for stage in worker.stages if stage])

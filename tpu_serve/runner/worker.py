@@ -100,7 +100,7 @@ class _LoadedStage:
         if plan.config.load_format == "dummy":
             weights = dummy_weights(stage.weights)
         else:
-            weights = load_weights(stage.stacks, stage.mesh, plan.backend.loads_in_place, plan.config.use_tqdm_on_load)
+            weights = load_weights(stage.sources, stage.mesh, plan.backend.loads_in_place, plan.config.use_tqdm_on_load)
         self.plan, self.head, self.vision = stage, weights.head, weights.vision
         self.weights = weights.replace(vision=None, head=None)
         self.state: State = allocate_zeros(stage.state)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tpu_serve.engine.drafts import DraftCounts
 from tpu_serve.engine.request import Generation
+from tpu_serve.engine.speculation import SpeculationStats
 from tpu_serve.outputs import RequestOutput
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class EngineStats(NamedTuple):
     waiting: int = 0  # sequences
     cache_usage: float = 0.0
     preemptions: int = 0
-    drafts: DraftCounts | None = None  # None without speculative decoding
+    drafts: SpeculationStats | None = None  # None without speculative decoding
 
 
 class EngineThread:
@@ -84,7 +84,7 @@ class EngineThread:
             return EngineStats()
         scheduler = self._engine.scheduler
         waiting = len(scheduler.waiting) + self._sent - self._received
-        drafts = self._engine.draft_counts if self._engine.config.speculative_config else None
+        drafts = self._engine.speculation_stats if self._engine.config.speculative_config else None
         return EngineStats(len(scheduler.running), waiting, scheduler.cache_usage, scheduler.preemptions, drafts)
 
     @property

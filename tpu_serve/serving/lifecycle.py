@@ -105,7 +105,7 @@ class _Lifecycle:
         service, hosts = self.service, self.service.engine_thread.hosts
         if hosts and hosts.failure and not service.failure:
             service.on_failure(hosts.failure)
-        elif hosts and hosts.leaving:
+        elif hosts and hosts.shutdown_requested:
             self._drain()
 
     def _on_signal(self) -> None:

@@ -62,7 +62,7 @@ class Preparer:
             yield Generation(request, grammar_budget), parsers
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None) -> list[int]:
-        data = self._intake.images.data_of(prompt.messages) if isinstance(prompt, Chat) else {}
+        data = self._intake.images.multi_modal_data(prompt.messages) if isinstance(prompt, Chat) else {}
         _, tokens = self._encode(prompt, add_special_tokens, must_fit=False)
         return self._intake.images.expand(tokens, data)[0] if data else tokens
 
@@ -94,13 +94,13 @@ class Preparer:
             length = _grammar_length(params.structured_outputs)
             limits.check("the length of the grammar", length * len(call.prompts), limits.GRAMMAR_CHARACTERS)
 
-        data = self._intake.images.data_of(chat.messages) if chat else {"image": call.images}
+        data = self._intake.images.multi_modal_data(chat.messages) if chat else {"image": call.images}
         if data.get("image") and call.truncate_prompt_tokens is not None:
             raise RequestError("a prompt with images cannot be truncated")
         text, tokens = self._encode_and_truncate(prompt, call, params)
         inputs = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": call.cache_salt, "multi_modal_data": data}
-        may_think = True if chat else False if call.grammar_from_first_token else None
-        return self._intake.request(inputs, params, tags=TOOL_TAGS if tool_format else (), may_think=may_think)
+        may_reason = True if chat else False if call.grammar_from_first_token else None
+        return self._intake.request(inputs, params, tags=TOOL_TAGS if tool_format else (), may_reason=may_reason)
 
     def _encode_and_truncate(self, prompt: Prompt, call: Call, params: SamplingParams) -> tuple[str | None, list[int]]:
         keep = call.truncate_prompt_tokens

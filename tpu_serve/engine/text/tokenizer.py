@@ -54,7 +54,7 @@ class Tokenizer:
         special = frozenset(token.content for token in added.values() if token.special)
         # There is one `ControlTokens` for each chat template.
         self._control_tokens = lru_cache(8)(partial(ControlTokens, self.added_tokens, special))
-        self._encoder, self.in_context = TextEncoder(self.core), ContextDecoder(self.core)
+        self._encoder, self.context_decoder = TextEncoder(self.core), ContextDecoder(self.core)
 
     def encode(
         self, text: str | RenderedChat, at_most: int, *, add_special_tokens: bool = True, limit: str = "max_model_len"

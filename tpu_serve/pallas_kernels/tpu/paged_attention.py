@@ -90,13 +90,8 @@ def paged_attention(
     scale: float,
     chip: Chip,
     interpret: bool,
-    max_model_len: int | None = None,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
-    """Returns each token's causal attention over its sequence. Every sequence in use must have at least one query.
-
-    `max_model_len` does not change the result. It keeps the fetches and the chunks of a short context small, which the
-    block table's shape cannot do, because the table is padded.
-    """
+    """Returns each token's causal attention over its sequence. Every sequence in use must have at least one query."""
     tokens, kv_heads, group, head_dim = queries.shape
     (_, blocks, block_size, width), blocks_per_sequence = cache.shape, block_table.shape[2]
     if blocks_per_sequence % TABLE_ALIGNMENT or blocks_per_sequence > MAX_BLOCKS_PER_SEQUENCE:
@@ -108,7 +103,7 @@ def paged_attention(
     windows = _windows(tokens, group)
     tile_tokens = windows[-1]
     tiles, tile_rows = pl.cdiv(tokens, tile_tokens), tile_tokens * group
-    max_length = max_model_len or min(blocks, blocks_per_sequence) * block_size
+    max_length = min(blocks, blocks_per_sequence) * block_size
     max_fetch = min(FETCH_TOKENS, FETCH_BYTES // (width * cache.dtype.itemsize), max_length)
     chunk_tokens = min(round_up(max_fetch, LANES), CHUNK_TOKENS)
     fetch_tokens = round_up(max_fetch, math.lcm(chunk_tokens, block_size))

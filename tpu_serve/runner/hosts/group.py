@@ -41,7 +41,7 @@ class Hosts:
     def __init__(self, config: EngineConfig) -> None:
         self.index, self._config = config.process_id or 0, config
         self.failure: TpuServeError | None = None
-        self.leaving = False  # set on the leader when a follower has received a signal to stop
+        self.shutdown_requested = False  # set on the leader when a follower has received a signal to stop
         self._links: dict[int, links.Link] = {}
         # `_ended` is acquired once and never released. The thread that gets it decides how the group ends.
         self._ended, self._uses_jax = threading.Lock(), False
@@ -57,7 +57,7 @@ class Hosts:
             threading.Thread(target=self._read_link, args=(index,), name=f"host {index}", daemon=True).start()
 
     @property
-    def several(self) -> bool:
+    def is_multi_host(self) -> bool:
         """Whether the group has more than one host."""
         return bool(self._links)
 
@@ -79,7 +79,7 @@ class Hosts:
 
     def find_hardware(self) -> Hardware:
         """Starts `jax.distributed`, and returns the devices of all hosts with the smallest memory limit of any."""
-        if not self.several:
+        if not self.is_multi_host:
             return find_hardware(self._config)
         keep_libtpu_offline()
         self._uses_jax = True
@@ -111,12 +111,12 @@ class Hosts:
             raise self.failure
         self._send_to_peers(message)
 
-    def orders(self) -> Iterator[list[Any]]:
+    def commands(self) -> Iterator[list[Any]]:
         """On a follower, yields the calls that the leader sends, until the leader closes the group."""
         while (order := self._receive(0)) != ["close"]:
             yield order
 
-    def ask_to_leave(self) -> None:
+    def request_shutdown(self) -> None:
         """On a follower, asks the leader to drain its requests and shut the group down."""
         self._send_to_peers(["leaving"])
 
@@ -139,7 +139,7 @@ class Hosts:
         try:
             yield
         except BaseException as error:
-            if self.several:
+            if self.is_multi_host:
                 self._fail_with_local_error(error)
             raise
 
@@ -159,7 +159,7 @@ class Hosts:
             raise ConfigError(f"the hosts cannot be joined: {error}") from None
 
     def _send_to_peers(self, message: list[Any]) -> None:
-        if self.several:
+        if self.is_multi_host:
             encoded = links.encode(message)
             for link in self._links.values():
                 link.send(encoded)
@@ -179,7 +179,7 @@ class Hosts:
                 case ["failed", reason]:
                     self._fail(HostError(reason))
                 case ["leaving"]:
-                    self.leaving = True
+                    self.shutdown_requested = True
                 case ["close"]:
                     self._ended.acquire(blocking=False)
                     self._inboxes[index].put(message)

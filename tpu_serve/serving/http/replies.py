@@ -103,7 +103,7 @@ class ReplyWriter(ABC):
         """Returns the string that stands for a token in log-probabilities."""
         if self.options.return_tokens_as_token_ids or not self.intake.tokenizer:
             return f"token_id:{token}"
-        return entry.decoded_token or "" if entry else self.intake.tokenizer.in_context.text_of(token)
+        return entry.decoded_token or "" if entry else self.intake.tokenizer.context_decoder.text_of(token)
 
     def token_bytes(self, token: int, entry: Logprob | None) -> bytes:
         """Returns a token's raw bytes, from which a client can rebuild a character that spans several tokens."""

@@ -256,7 +256,6 @@ class TokenizeRequest(StrictModel):
     model: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
-    source: Any = None  # accepted, but has no effect
 
     @staticmethod
     def parse(body: bytes) -> "TokenizeRequest":

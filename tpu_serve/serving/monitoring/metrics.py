@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tpu_serve.engine.drafts import DraftCounts
+from tpu_serve.engine.speculation import SpeculationStats
 from tpu_serve.outputs import RequestOutput
 from tpu_serve.serving.engine_thread import EngineStats
 
@@ -91,7 +91,7 @@ class Metrics(Collector):
         if stats.drafts:
             yield from self._speculation_metrics(stats.drafts)
 
-    def _speculation_metrics(self, counts: DraftCounts) -> Iterator[Metric]:
+    def _speculation_metrics(self, counts: SpeculationStats) -> Iterator[Metric]:
         for name, help_text, value in (
             ("drafts", "Drafts that were verified.", counts.drafts),
             ("draft_tokens", "Tokens in drafts.", counts.tokens),

@@ -1,6 +1,6 @@
 """Separates a model's reasoning, between <think> and </think>, from the content that follows it."""
 
-from tpu_serve.engine.reasoning import CLOSE, OPEN, ReasoningState
+from tpu_serve.engine.reasoning import CLOSE_TAG, OPEN_TAG, ReasoningState
 from tpu_serve.serving.parsers import partial_tag_start
 
 
@@ -17,18 +17,18 @@ class ReasoningParser:
         text, self._buffer, reasoning = self._buffer + delta, "", ""
         if self._may_open:
             start = text.lstrip()
-            if start.startswith(OPEN):
-                text, self._in_reasoning = start.removeprefix(OPEN), True
-            elif OPEN.startswith(start) and not final:
+            if start.startswith(OPEN_TAG):
+                text, self._in_reasoning = start.removeprefix(OPEN_TAG), True
+            elif OPEN_TAG.startswith(start) and not final:
                 self._buffer = text
                 return "", ""
             self._may_open = False
         if self._in_reasoning:
-            reasoning, closed, text = text.partition(CLOSE)
+            reasoning, closed, text = text.partition(CLOSE_TAG)
             if closed:
                 self._in_reasoning, self._just_closed = False, True
             elif not final:
-                certain = partial_tag_start(CLOSE, reasoning)
+                certain = partial_tag_start(CLOSE_TAG, reasoning)
                 reasoning, self._buffer = reasoning[:certain], reasoning[certain:]
         if self._just_closed:  # Chat templates put blank lines between the reasoning and the content.
             text = text.lstrip("\n")

@@ -3,7 +3,7 @@
 import logging
 
 
-def show_notes() -> None:
+def configure_logging() -> None:
     """Sends the package's log to stderr at level INFO, unless the application has configured logging itself."""
     logger = logging.getLogger("tpu_serve")
     if logger.level == logging.NOTSET:
