@@ -19,8 +19,8 @@ def _plain_int(value: Any) -> Any:
 # Accepts numpy's integers and 3.0, but not True or "3".
 Integer = Annotated[int, Strict(), BeforeValidator(_plain_int)]
 Count = Annotated[Integer, Field(ge=1)]
-# The next three are sizes in a model's config, with bounds far above those of any real model. SmallCount has the tightest
-# bound because planning takes time and memory in proportion to it.
+# The next three are sizes in a model's config, with bounds far above those of any real model. `SmallCount` has the
+# tightest bound because planning takes time and memory in proportion to it.
 SmallCount = Annotated[Count, Field(le=2**11)]  # layers, heads, experts, or the features of a head
 Width = Annotated[Count, Field(le=2**24)]
 Positions = Annotated[Count, Field(lt=2**31)]

@@ -1,4 +1,4 @@
-"""`Family`, the base of every model: the config fields, tensor names and building layers that most have in common."""
+"""`Family`, the base of every model: the config fields, tensor names and building blocks that most have in common."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
