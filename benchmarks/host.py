@@ -28,7 +28,7 @@ from tpu_serve.engine.engine import Engine
 from tpu_serve.engine.request import Generation
 from tpu_serve.runner.logprobs import Logprobs
 from tpu_serve.runner.worker import StepOutput
-from tpu_serve.serving.engine_thread import calm_collector
+from tpu_serve.serving.engine_thread import tune_gc
 from tpu_serve.sharding.mesh import replicate
 
 PROMPT, STEPS, CONTEXT, BLOCK_SIZE = 1024, 200, 40960, 128
@@ -51,7 +51,7 @@ def engine_without_a_device(folder: Path, streams: int) -> Engine:
 def milliseconds(folder: Path, streams: int) -> float:
     engine, params = engine_without_a_device(folder, streams), SamplingParams(max_tokens=CONTEXT - PROMPT)
     thresholds = gc.get_threshold()
-    calm_collector(streams)
+    tune_gc(streams)
     for prompt in np.random.default_rng(0).integers(256, size=(streams, PROMPT)).tolist():
         engine.add(Generation(engine.intake.request({"prompt_token_ids": prompt}, params)))
     times: list[float] = []

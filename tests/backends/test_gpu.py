@@ -20,7 +20,7 @@ from tpu_serve.devices.cards import CARDS
 from tpu_serve.devices.hardware import find_hardware
 from tpu_serve.pallas_kernels.gpu import grouped_matmul, softmax_top_k, sort_by_group
 from tpu_serve.planning import targets
-from tpu_serve.planning.forecast import forecast
+from tpu_serve.planning.dry_run import dry_run
 from tpu_serve.planning.report import describe
 from tpu_serve.planning.targets import Target
 from tpu_serve.runner.head import trace_prompt_logprobs, trace_sample
@@ -160,7 +160,7 @@ def test_no_bytes_overflow_an_offset_at_an_odd_width_or_in_a_huge_step(tmp_path)
     ],
 )
 def test_the_arithmetic_follows_the_card(tmp_path, target, kind, activations, reason):
-    report = forecast(str(write_config(tmp_path, QWEN3_30B, kind)), engine_config({}), target, False)
+    report = dry_run(str(write_config(tmp_path, QWEN3_30B, kind)), engine_config({}), target, False)
     (experts,) = (row for row in report.kernels if row.layer == "experts")
     assert report.fits and experts.arithmetic.endswith(f"by {activations} activations") and reason in experts.reason
     assert experts.kernel.startswith("XLA" if target == "t4:8" else "Pallas Triton")
@@ -176,7 +176,7 @@ def test_the_figures_for_an_h100_against_arithmetic_by_hand(tmp_path):
 
 
 def test_too_few_cards_get_the_least_that_would_do(tmp_path):
-    report = forecast(str(write_config(tmp_path, QWEN3_30B, None)), engine_config({}), "l4:1", False)
+    report = dry_run(str(write_config(tmp_path, QWEN3_30B, None)), engine_config({}), "l4:1", False)
     assert not report.fits
     assert [(changes["target"], changes.get("quantization")) for changes in report.alternatives] == [
         ("l4:2", "int8"),

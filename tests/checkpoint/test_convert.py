@@ -17,7 +17,7 @@ from servers import BADLY_TIMED, COMMAND, PATIENCE, wait_for
 from tpu_serve import LLM, CheckpointError, ConfigError
 from tpu_serve.checkpoint import conversion
 from tpu_serve.config import EngineConfig
-from tpu_serve.planning.forecast import forecast
+from tpu_serve.planning.dry_run import dry_run
 
 VERSION_1 = Path(__file__).parents[1] / "converted_v1"
 
@@ -94,7 +94,7 @@ def test_quantizing_is_for_the_weights_only(tmp_path, qwen, claims_activations):
 
     model = convert(qwen, tmp_path / "out", quantization="int8")
     model = model.edited(tmp_path / "edited", claim) if claims_activations else model
-    rows = forecast(str(model.folder), EngineConfig(), "v6e-1", False).kernels
+    rows = dry_run(str(model.folder), EngineConfig(), "v6e-1", False).kernels
     assert {row.arithmetic for row in rows if row.layer == "experts"} == {"int8 weights by bfloat16 activations"}
 
 
@@ -111,9 +111,9 @@ def test_a_stale_side_file_in_a_converted_folder_is_skipped(tmp_path, stored, qu
     """Some version 1 folders have a copy of every JSON file of the source, whatever it says."""
     source = tiny.write(tmp_path / "source", "llama", stored=stored)
     folder = convert(source, tmp_path / "out", quantization=quantization).folder
-    clean = forecast(str(folder), EngineConfig(), "v6e-1", False)
+    clean = dry_run(str(folder), EngineConfig(), "v6e-1", False)
     (folder / name).write_text(json.dumps(content))
-    report = forecast(str(folder), EngineConfig(), "v6e-1", False)
+    report = dry_run(str(folder), EngineConfig(), "v6e-1", False)
     assert report.kernels == clean.kernels and [note for note in report.notes if name in note]
 
 

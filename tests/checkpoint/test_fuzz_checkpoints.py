@@ -17,7 +17,7 @@ from servers import COMMAND, PATIENCE
 
 from tpu_serve import CheckpointError, TpuServeError
 from tpu_serve.config import engine_config
-from tpu_serve.planning.forecast import forecast
+from tpu_serve.planning.dry_run import dry_run
 
 FORMATS = {
     "qwen3_moe": Mixed({".*attn.*": Compressed("float", "channel")}, Compressed("int", "tensor")),
@@ -67,7 +67,7 @@ def write(folder, files, tensors=None):
 
 def report(folder, target="v6e-4", **settings):
     with no_hang():
-        return forecast(str(folder), engine_config(dict(tensor_parallel_size=4) | settings), target, False)
+        return dry_run(str(folder), engine_config(dict(tensor_parallel_size=4) | settings), target, False)
 
 
 @fuzz(120)

@@ -12,7 +12,7 @@ from servers import COMMAND
 
 from tpu_serve import CheckpointError, ConfigError
 from tpu_serve.config import engine_config
-from tpu_serve.planning.forecast import forecast
+from tpu_serve.planning.dry_run import dry_run
 
 
 class EightBitAttention(Gptq):
@@ -55,7 +55,7 @@ def plan_report(folder, section, **side_files):
     for name, content in side_files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     write_config(folder, QWEN3_30B | dict(num_hidden_layers=2), section)
-    return forecast(str(folder), engine_config({}), "v6e-1", False)
+    return dry_run(str(folder), engine_config({}), "v6e-1", False)
 
 
 def modelopt(algorithm, **more):
@@ -228,7 +228,7 @@ def test_a_spelling_that_changes_nothing(tmp_path, section, extra_keys):
 def test_a_side_file_beside_unquantized_weights_is_skipped_with_a_note(tmp_path, qwen, content, quantization):
     folder, config = qwen.edited(tmp_path / "model").folder, engine_config(dict(quantization=quantization))
     (folder / "quantize_config.json").write_text(json.dumps(content))
-    report, clean = (forecast(str(each), config, "v6e-1", False) for each in (folder, qwen.folder))
+    report, clean = (dry_run(str(each), config, "v6e-1", False) for each in (folder, qwen.folder))
     assert report.kernels == clean.kernels
     assert "Skipped quantize_config.json: the weights are not quantized." in report.notes
 
@@ -238,7 +238,7 @@ def test_a_side_file_for_the_cache_alone_applies_to_unquantized_weights(tmp_path
     folder = qwen.edited(tmp_path / "model", tensors=lambda tensors: tensors.update(scales)).folder
     (folder / "hf_quant_config.json").write_text(json.dumps(modelopt(None, kv_cache_quant_algo="INT8")))
     with pytest.raises(ConfigError, match="are for INT8"):
-        forecast(str(folder), engine_config(dict(kv_cache_dtype="fp8")), "v6e-1", False)
+        dry_run(str(folder), engine_config(dict(kv_cache_dtype="fp8")), "v6e-1", False)
 
 
 def test_lists_of_unquantized_modules_are_joined(tmp_path):
@@ -296,4 +296,4 @@ def test_what_transformers_writes_has_no_unknown_key(tmp_path):
 def test_an_fp8_cache_takes_no_scales_that_were_made_for_another_type(tmp_path):
     write_config(tmp_path, QWEN3_30B, FP8 | dict(kv_cache_scheme=dict(num_bits=4, type="float")))
     with pytest.raises(ConfigError, match="are for FP4"):
-        forecast(str(tmp_path), engine_config(dict(kv_cache_dtype="fp8")), "v6e-4", False)
+        dry_run(str(tmp_path), engine_config(dict(kv_cache_dtype="fp8")), "v6e-4", False)

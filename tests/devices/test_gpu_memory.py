@@ -159,11 +159,12 @@ def test_a_cache_of_a_given_size_asks_for_an_allocator_that_takes_only_what_is_u
 
 
 @pytest.mark.parametrize(
-    ("stages", "asked", "value", "runs_ahead"), [(1, None, "1", True), (1, False, None, False), (2, False, "1", False)]
+    ("stages", "asked", "value", "async_scheduling"),
+    [(1, None, "1", True), (1, False, None, False), (2, False, "1", False)],
 )
-def test_steps_that_overlap_are_dispatched_without_holding_the_host(host, plan, stages, asked, value, runs_ahead):
+def test_steps_that_overlap_are_dispatched_without_holding_the_host(host, plan, stages, asked, value, async_scheduling):
     machine = host(79.5, 79.5)
-    assert plan(pipeline_parallel_size=stages, async_scheduling=asked).runs_ahead == runs_ahead
+    assert plan(pipeline_parallel_size=stages, async_scheduling=asked).async_scheduling == async_scheduling
     assert machine.variables.get(gpus.ASYNC_DISPATCH) == value
 
 

@@ -5,7 +5,7 @@ from full_size import FP8, QWEN3_30B, write_config
 
 from tpu_serve.config import EngineConfig
 from tpu_serve.errors import ConfigError
-from tpu_serve.planning.forecast import forecast
+from tpu_serve.planning.dry_run import dry_run
 from tpu_serve.planning.targets import Target
 
 
@@ -13,7 +13,7 @@ from tpu_serve.planning.targets import Target
 def test_a_model_can_be_planned_for_it(tmp_path, name):
     hardware = Target.parse(name).hardware
     assert (hardware.name, hardware.count, hardware.spans_hosts) == ("v7x:1x1x1", 2, False)
-    assert forecast(str(write_config(tmp_path, QWEN3_30B, FP8)), EngineConfig(), name, False).fits
+    assert dry_run(str(write_config(tmp_path, QWEN3_30B, FP8)), EngineConfig(), name, False).fits
 
 
 def test_v5p_has_no_such_slice():

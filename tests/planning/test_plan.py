@@ -15,7 +15,7 @@ from tpu_serve import CheckpointError, ConfigError
 from tpu_serve.checkpoint.files.folder import Folder
 from tpu_serve.config import engine_config
 from tpu_serve.planning.advice import fitting_plan
-from tpu_serve.planning.forecast import forecast
+from tpu_serve.planning.dry_run import dry_run
 from tpu_serve.planning.planner import Planner
 from tpu_serve.planning.targets import GENERATIONS, Target
 
@@ -23,7 +23,7 @@ from tpu_serve.planning.targets import GENERATIONS, Target
 @pytest.fixture
 def report_of(tmp_path):
     def report(model, quantization, target, settings=()):
-        return forecast(str(write_config(tmp_path, model, quantization)), engine_config(dict(settings)), target, False)
+        return dry_run(str(write_config(tmp_path, model, quantization)), engine_config(dict(settings)), target, False)
 
     return report
 
@@ -216,13 +216,13 @@ def test_the_command_compiles_every_program(qwen_fp8):
 def test_headers_are_checked_where_there_are_any(qwen, tmp_path):
     model = qwen.edited(tmp_path / "model", tensors=lambda tensors: tensors.pop("model.norm.weight"))
     with pytest.raises(CheckpointError, match=r"model\.norm\.weight"):
-        forecast(str(model.folder), engine_config({}), "v6e-4", False)
+        dry_run(str(model.folder), engine_config({}), "v6e-4", False)
 
 
 def test_an_llms_plan_is_the_commands_and_is_what_it_holds(qwen):
     settings = dict(dtype="float32", max_model_len=64, tensor_parallel_size=2, pipeline_parallel_size=2)
     with qwen.llm(**settings) as llm:
-        assert llm.plan == forecast(str(qwen.folder), llm._engine.config, None, False)
+        assert llm.plan == dry_run(str(qwen.folder), llm._engine.config, None, False)
         for planned, stage in zip(llm.plan.stages, llm._engine.runner.worker.stages, strict=True):
             held = [jax.tree.leaves(part) for part in ((stage.weights, stage.head), stage.state.caches)]
             sizes = [sum(array.addressable_shards[0].data.nbytes for array in part) for part in held]

@@ -23,7 +23,7 @@ from tpu_serve import Client
 from tpu_serve.cli.flags import given
 from tpu_serve.cli.main import parse
 from tpu_serve.config import EngineConfig, engine_config
-from tpu_serve.planning.forecast import forecast
+from tpu_serve.planning.dry_run import dry_run
 from tpu_serve.planning.targets import GENERATIONS, Target
 from tpu_serve.serving.config import ServerConfig
 
@@ -141,7 +141,7 @@ def test_each_example_is_one_of_the_five_deployments_and_fits(tmp_path, example,
         *EXAMPLES[example]["tpu"].values()
     )
     config = engine_config(given(arguments, EngineConfig))
-    assert forecast(str(write_config(tmp_path, model, quantization)), config, target, False).fits
+    assert dry_run(str(write_config(tmp_path, model, quantization)), config, target, False).fits
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ class Simulation:
     """Drives a scheduler as the engine does. Zero `stages` stands for one stage with async scheduling."""
 
     def __init__(self, managers, block_size, max_sequences, max_tokens, prefix_caching=True, stages=1):
-        self.run_ahead, self.stages = not stages, stages or 1
+        self.async_scheduling, self.stages = not stages, stages or 1
         self.max_sequences, self.max_tokens = max_sequences, max_tokens
         self.scheduler = Scheduler(managers, block_size, max_sequences, max_tokens, prefix_caching, self.stages)
         self.caches = [
@@ -121,7 +121,7 @@ class Simulation:
 
     def step(self, draft=()):
         """Launches as many steps as may be in flight, proposing `draft` for every chunk, and completes the oldest."""
-        while self.has_room() and (chunks := self.scheduler.schedule(self.run_ahead)):
+        while self.has_room() and (chunks := self.scheduler.schedule(self.async_scheduling)):
             self.launch(self.scheduler.attach_drafts(chunks, [list(draft)] * len(chunks)))
         assert self.in_flight or not self.final_length
         if self.in_flight:
@@ -137,14 +137,16 @@ class Simulation:
 
     def has_room(self):
         awaits_draft = any(chunk.draft for chunks in self.in_flight for chunk in chunks)
-        return len(self.in_flight) < self.stages + (self.run_ahead and not awaits_draft)
+        return len(self.in_flight) < self.stages + (self.async_scheduling and not awaits_draft)
 
     def launch(self, chunks):
         assert len(chunks) <= -(-self.max_sequences // self.stages)
         assert sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks) <= self.max_tokens
-        for sequence, start, end, samples, _, draft in chunks:
-            assert start < end <= min(len(sequence.tokens) + self.run_ahead, sequence.max_length - 1 - len(draft))
-            assert samples == (end >= len(sequence.tokens))
+        for sequence, start, end, do_sample, _, draft in chunks:
+            assert (
+                start < end <= min(len(sequence.tokens) + self.async_scheduling, sequence.max_length - 1 - len(draft))
+            )
+            assert do_sample == (end >= len(sequence.tokens))
         for cache, updates in zip(self.caches, self.scheduler.take_table_updates(), strict=True):
             cache.update_table(chunks, updates, self.scheduler.running)
             cache.run(chunks, self.scheduler.running)
@@ -152,8 +154,8 @@ class Simulation:
 
     def complete(self, chunks):
         self.scheduler.complete(chunks)
-        for sequence, _, end, samples, _, draft in chunks:
-            if samples and sequence in self.final_length:
+        for sequence, _, end, do_sample, _, draft in chunks:
+            if do_sample and sequence in self.final_length:
                 assert end == len(sequence.tokens)  # else this token was sampled twice
                 sequence.tokens = with_next(sequence.tokens)
                 for guess in draft:

@@ -82,7 +82,7 @@ def step(scheduler):
     chunks = scheduler.schedule()
     scheduler.complete(chunks)
     for chunk in chunks:
-        if chunk.samples:
+        if chunk.do_sample:
             chunk.sequence.tokens.append(0)
     return sum(chunk.end - chunk.start for chunk in chunks)
 

@@ -23,7 +23,7 @@ from tpu_serve.serving.config import ServerConfig
 from tpu_serve.serving.http.replies import CompletionWriter
 from tpu_serve.serving.http.requests import CompletionRequest
 from tpu_serve.serving.http.server import HttpServer
-from tpu_serve.serving.job import Job, Workers
+from tpu_serve.serving.job import Job, ThreadPools
 from tpu_serve.serving.preparation import Preparer
 from tpu_serve.serving.service import Service
 
@@ -115,8 +115,8 @@ def test_small_work_does_not_queue_behind_large_and_abandoned_work_is_dropped():
     release, begun = threading.Event(), []
 
     async def main():
-        workers = Workers()
-        *large, small = jobs = [Job(workers, 0) for _ in range(21)]
+        pools = ThreadPools()
+        *large, small = jobs = [Job(pools, 0) for _ in range(21)]
         for job in large:
             job.request_bytes = 2**24
         *blocked, quick = [
@@ -130,7 +130,7 @@ def test_small_work_does_not_queue_behind_large_and_abandoned_work_is_dropped():
             errors = await asyncio.wait_for(asyncio.gather(*blocked, return_exceptions=True), PATIENCE)
         finally:
             release.set()
-        workers.requests[-1].shutdown()
+        pools.requests[-1].shutdown()
         return set(map(str, errors))
 
     assert asyncio.run(main()) == {"the client has left"} and len(begun) <= 2
@@ -179,7 +179,7 @@ def test_an_echo_is_decoded_once_for_all_completions_and_off_the_event_loop(llm,
     preparer = Preparer(intake, ServerConfig())
 
     async def reply():
-        job = Job(Workers(), 0)
+        job = Job(ThreadPools(), 0)
         job.num_unfinished, job.repeats_prompt = 256, True
         requests = [generation.request for generation, _ in preparer.prepare(call, preparer.sampling_params(call))]
         for index in range(256):

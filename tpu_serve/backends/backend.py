@@ -124,7 +124,7 @@ class Backend:
         """Whether this 8-bit type multiplies at twice the rate of bfloat16, which makes W8A8 worth its rounding."""
         return self.chip is not None and self.chip.fast_8bit == dtype
 
-    def rate_of(self, dtype: str) -> str:
+    def explain_speed(self, dtype: str) -> str:
         """Explains the result of `is_fast`, for the plan's report."""
         device = self.card or self.chip
         name = device.name if device else "this device"

@@ -201,7 +201,7 @@ def _quantizes_activations(
         return False, "quantization is for the weights only, unless quantize_activations is set"
     if not all(encoding.meant_for_8bit_activations for encoding in encodings):
         return False, "the checkpoint was not made for 8-bit activations"
-    return backend.is_fast(dtype), backend.rate_of(dtype)
+    return backend.is_fast(dtype), backend.explain_speed(dtype)
 
 
 def _to_e4m3b11(values: Values, scales: Scales) -> tuple[Values, Scales]:

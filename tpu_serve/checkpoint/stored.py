@@ -116,7 +116,10 @@ class StoredMatrix:
         return self.encoding.dtype if self.encoding else self.values.tensor.dtype
 
     def extents(self, expert: int, rows: range, columns: range | None, verify: bool) -> tuple[Extent, ...]:
-        """Returns the byte ranges of these values, scales and zero points, and with `verify` those that it reads."""
+        """Returns the byte ranges of these values, scales and zero points.
+
+        If `verify` is true, it adds the ranges that the `verify` method reads.
+        """
         block_rows = range(rows[0] // self.block[0], rows[-1] // self.block[0] + 1)
         extents = self.values.extents(expert, rows, columns)
         extents += self.scales.extents(expert, block_rows) if self.scales else ()

@@ -14,9 +14,9 @@ def plan(arguments: argparse.Namespace) -> int:
     config = engine_config(given(arguments, EngineConfig))
     if arguments.target is not None:
         os.environ["JAX_PLATFORMS"] = "cpu"  # planning for a target must not take an accelerator from a server
-    from tpu_serve.planning.forecast import forecast
+    from tpu_serve.planning.dry_run import dry_run
 
-    report = forecast(arguments.model, config, arguments.target, arguments.compile)
+    report = dry_run(arguments.model, config, arguments.target, arguments.compile)
     print(json.dumps(report.to_dict()) if arguments.json else report, flush=True)
     if not report.fits:
         raise ConfigError(f"the model does not fit {report.target}: {report.problem}")

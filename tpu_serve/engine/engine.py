@@ -20,7 +20,7 @@ from tpu_serve.engine.speculation import NgramProposer, SpeculationStats
 from tpu_serve.engine.startup import Startup
 from tpu_serve.errors import RequestError, TpuServeError
 from tpu_serve.outputs import Logprob
-from tpu_serve.runner.batch import ImageSpans, scored_positions
+from tpu_serve.runner.batch import ImageSpans, prompt_logprob_positions
 from tpu_serve.runner.hosts.group import Hosts
 from tpu_serve.runner.logprobs import Logprobs
 from tpu_serve.runner.runner import Runner
@@ -86,7 +86,7 @@ class Engine:
             self._recover()
         self._interrupted = True  # it stays set if anything below raises, KeyboardInterrupt included
         self._compute_grammar_masks()
-        while self._may_launch() and (chunks := self.scheduler.schedule(self.plan.runs_ahead)):
+        while self._may_launch() and (chunks := self.scheduler.schedule(self.plan.async_scheduling)):
             self._in_flight.append(self._launch(chunks))
         advanced = self._commit(self._in_flight.popleft()) if self._in_flight else []
         self._interrupted = False
@@ -103,8 +103,8 @@ class Engine:
 
     def _may_launch(self) -> bool:
         """Each pipeline stage may have a step in flight, and asynchronous scheduling allows one more."""
-        runs_ahead = self.plan.runs_ahead and not any(step.blocks_next_step for step in self._in_flight)
-        return len(self._in_flight) < len(self.plan.stages) + runs_ahead
+        one_more = self.plan.async_scheduling and not any(step.blocks_next_step for step in self._in_flight)
+        return len(self._in_flight) < len(self.plan.stages) + one_more
 
     def _launch(self, chunks: list[Chunk[Completion]]) -> _StepInFlight:
         for chunk in chunks:
@@ -117,8 +117,8 @@ class Engine:
             self._routed_experts.launch(chunks)
         masks = {
             completion.slot or 0: completion.guide.mask()
-            for completion, _, _, samples, _, _ in chunks
-            if completion.guide and samples
+            for completion, _, _, do_sample, _, _ in chunks
+            if completion.guide and do_sample
         }
         images = self._image_embeddings(chunks) if self.plan.image_config else []
         output = self.runner.run(chunks, self.scheduler.take_table_updates(), masks, images)
@@ -167,8 +167,8 @@ class Engine:
         tokens, logprobs = np.asarray(output.tokens).tolist(), cache(lambda: jax.device_get(output.logprobs))
         advanced: dict[Generation, None] = {}
         end = 0
-        for completion, _, _, samples, _, draft in chunks:
-            if not samples:
+        for completion, _, _, do_sample, _, draft in chunks:
+            if not do_sample:
                 continue
             row, end = end, end + 1 + len(draft)
             if not (generation := self._unfinished.get(completion)):  # it was aborted while the step was in flight
@@ -190,7 +190,7 @@ class Engine:
 
     def _record_prompt_logprobs(self, chunks: list[Chunk[Completion]], logprobs: Logprobs) -> None:
         rows: Iterator[Logprobs] = map(Logprobs._make, zip(*jax.device_get(logprobs), strict=True))
-        for index, positions in scored_positions(chunks):
+        for index, positions in prompt_logprob_positions(chunks):
             completion = chunks[index].sequence
             if (recorded := completion.request.prompt_logprobs) is not None:
                 targets = completion.request.prompt[positions.start + 1 : positions.stop + 1]
@@ -244,11 +244,11 @@ class Engine:
 def _propose_draft(chunk: Chunk[Completion]) -> list[int]:
     """Returns the draft for a chunk that samples.
 
-    A chunk that runs ahead cannot use its draft, which is one token out of date. Having one still makes the next step
-    wait for this one, and that step can then use its completion.
+    With async scheduling, a decode whose input token is still on the devices cannot use this draft, which is one token
+    out of date. Returning it still makes the next step wait for this one, so that step can propose an up-to-date draft.
     """
     proposer = chunk.sequence.proposer
-    return proposer.propose(chunk.sequence.tokens) if proposer and chunk.samples else []
+    return proposer.propose(chunk.sequence.tokens) if proposer and chunk.do_sample else []
 
 
 def _why_no_token(completion: Completion) -> TpuServeError:

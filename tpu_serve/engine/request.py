@@ -108,7 +108,7 @@ class Completion(Sequence):
         return self._pending.finish_reason is not None
 
     @property
-    def unscored(self) -> range:
+    def pending_logprobs(self) -> range:
         """The positions that still owe prompt logprobs. Only a request's first completion computes them."""
         scored = self.request.prompt_logprobs
         if scored is None or self.index:
@@ -116,8 +116,8 @@ class Completion(Sequence):
         return range(len(scored) - 1, len(self.request.prompt) - 1)
 
     @property
-    def skippable(self) -> int:
-        return self.unscored.start if self.unscored else super().skippable
+    def max_cached_tokens(self) -> int:
+        return self.pending_logprobs.start if self.pending_logprobs else super().max_cached_tokens
 
     def append(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         """Adds a sampled token, and finishes the completion if a stop condition is met."""

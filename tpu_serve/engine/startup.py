@@ -53,7 +53,7 @@ class Startup:
             download(self.folder)
             self._agree(lambda: {"a sample of the weights": _sample(contents)})
         worker = Worker(plan)
-        self._agree(dict)
+        self._agree(dict)  # a barrier: wait until every host has loaded
         return worker
 
     def _agree(self, facts: Callable[[], dict[str, Any]]) -> None:

@@ -55,7 +55,7 @@ class Attention(struct.PyTreeNode):
         (rotate, metadata), kv_heads, head_dim = prepared, self.attend.kv_heads, self.attend.head_dim
         heads = _add_bias(self.qkv(x, context), self.qkv_bias).reshape(len(x), -1, head_dim)
         query_heads, values = kv_heads * self.attend.group, heads[:, -kv_heads:]
-        if self.query_norm and self.key_norm:  # one norm over all heads is one launch on a GPU instead of five
+        if self.query_norm and self.key_norm:  # one norm over all heads takes one launch on a GPU instead of several
             is_query = jnp.arange(heads.shape[1])[:, None] < query_heads
             heads = self.key_norm.replace(scale=jnp.where(is_query, self.query_norm.scale, self.key_norm.scale))(heads)
         queries = rotate(heads[:, :query_heads]).reshape(len(x), kv_heads, -1, head_dim)

@@ -24,7 +24,7 @@ class CacheRow(NamedTuple):
     dtype: str  # the buffer's type
 
 
-def unit_of(cache: KVCache) -> int:
+def storage_scale(cache: KVCache) -> int:
     """Returns the factor by which the stored keys and values are smaller than the real ones."""
     return FP8_UNITS.get(_element_dtype(cache), 1)
 
@@ -32,7 +32,7 @@ def unit_of(cache: KVCache) -> int:
 def to_rows(
     keys: Float[Array, "tokens kv_heads head_dim"], values: Float[Array, "tokens kv_heads head_dim"], cache: KVCache
 ) -> Shaped[Array, "tokens width"]:
-    """Packs keys and values into rows of the cache. For FP8 they saturate, and are divided by `unit_of(cache)`."""
+    """Packs keys and values into rows of the cache. In FP8 they saturate, and are divided by `storage_scale`."""
     (tokens, kv_heads, head_dim), element = keys.shape, _element_dtype(cache)
     if element in FP8_UNITS:
         keys, values = (jnp.clip(x, -LIMITS[FP8], LIMITS[FP8]) / FP8_UNITS[element] for x in (keys, values))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 from tpu_serve.backends.backend import Backend
 from tpu_serve.backends.reference import REFERENCES
 from tpu_serve.config import EngineConfig
-from tpu_serve.operands.kv_cache import KVCache, from_rows, to_rows, unit_of
+from tpu_serve.operands.kv_cache import KVCache, from_rows, storage_scale, to_rows
 from tpu_serve.operands.ragged import BlockTable, RaggedBatch, round_up
 from tpu_serve.operands.weight import FP8
 from tpu_serve.ops.caches import FullAttentionSpec
@@ -84,7 +84,7 @@ class PagedAttention(Operation):
         """The scales of an FP8 cache are folded into the queries and the output, so the kernels never see them."""
         if (scales := self.cache_scales) is not None:
             keys, values = keys / scales[0, :, None], values / scales[1, :, None]
-            key_scales, value_scales = scales[..., None, None] * unit_of(cache)
+            key_scales, value_scales = scales[..., None, None] * storage_scale(cache)
             queries = (queries * key_scales).astype(queries.dtype)
         cache = backend.write_kv(to_rows(keys, values, cache), cache, layer, metadata.destinations)
         out = backend.paged_attention(queries, cache, layer, metadata.batch, metadata.block_table, scale=self.scale)

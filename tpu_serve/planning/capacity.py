@@ -41,7 +41,10 @@ def step_limits(config: EngineConfig, backend: Backend) -> StepLimits:
 
 
 def cache_size(config: EngineConfig, backend: Backend, limits: StepLimits, model_len: int, tokens: int) -> CacheSize:
-    """Sizes the caches, given memory for `tokens`. If one sequence needs more, the size is what it needs."""
+    """Sizes the caches, given memory for `tokens`.
+
+    The result holds at least one sequence of `max_model_len`. If that exceeds `tokens`, the plan does not fit.
+    """
     if config.max_model_len and config.max_model_len > model_len:
         raise ConfigError(f"max_model_len is {config.max_model_len}, but the model has only {model_len} positions")
     wanted = config.max_model_len or max(min(model_len, tokens), 2)

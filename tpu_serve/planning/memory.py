@@ -46,7 +46,7 @@ def format_bytes(size: int) -> str:
 
 
 def step_scratch_bytes(weights: Decoder, limits: StepLimits, backend: Backend, config: EngineConfig) -> int:
-    """Estimates from above the temporaries of the largest step. `plan --compile` compares it with the compiler's."""
+    """Returns an upper estimate of the largest step's temporaries. `plan --compile` shows the compiler's figure."""
     local = local_shards(weights)
     cost = local.cost(Workload(limits.tokens, limits.logit_rows), backend, config)
     return int(cost.scratch_bytes) + backend.workspace_bytes(weights_in((local.stack, local.head)))

@@ -60,12 +60,12 @@ def update_table(table: BlockTable, entries: TableEntries) -> BlockTable:
     return table.at[entries[:, 0], 0, entries[:, 1]].set(entries[:, 2], mode="drop")
 
 
-def scored_positions(chunks: Sequence[Chunk[Any]]) -> list[tuple[int, range]]:
+def prompt_logprob_positions(chunks: Sequence[Chunk[Any]]) -> list[tuple[int, range]]:
     """Lists the chunks that owe prompt logprobs, as each one's index and the positions whose logits are needed."""
     scored = []
     for index, (sequence, start, end, _, _, _) in enumerate(chunks):
-        if start < sequence.prompt_length and (unscored := sequence.unscored):
-            scored.append((index, range(max(unscored.start, start), min(unscored.stop, end))))
+        if start < sequence.prompt_length and (pending_logprobs := sequence.pending_logprobs):
+            scored.append((index, range(max(pending_logprobs.start, start), min(pending_logprobs.stop, end))))
     return [(index, positions) for index, positions in scored if positions]
 
 
@@ -111,7 +111,7 @@ class LogitsLayout(_Layout):
     def pack_into(self, buffer: Any, chunks: Sequence[Chunk[Any]], batch: Batch) -> None:
         """Packs by columns where it can, since numpy is slow to assign single elements."""
         metadata, offsets = self.unpack(buffer), np.asarray(batch.ragged.query_offsets)
-        indexes = [index for index, chunk in enumerate(chunks) if chunk.samples]
+        indexes = [index for index, chunk in enumerate(chunks) if chunk.do_sample]
         sampled = [chunks[index] for index in indexes]
         settings = b"".join([chunk.sequence.sampling_row for chunk in sampled])
         table = np.frombuffer(settings, np.int32).reshape(-1, len(METADATA_DTYPES))
@@ -131,7 +131,7 @@ class LogitsLayout(_Layout):
         metadata.sampling.position[: len(table)] = positions
 
         count = 0
-        for index, scored in scored_positions(chunks):
+        for index, scored in prompt_logprob_positions(chunks):
             sequence, span = chunks[index].sequence, slice(count, count := count + len(scored))
             metadata.prompt_rows[span] = offsets[index] - chunks[index].start + np.array(scored)
             metadata.prompt_targets[span] = sequence.tokens[scored.start + 1 : scored.stop + 1]
@@ -169,7 +169,7 @@ class BatchLayout(_Layout):
         batch, count = self.unpack(buffer), len(chunks)
         tokens, offsets, lengths, slots = list[int](), [0], [], []
         for sequence, start, end, _, _, draft in chunks:
-            # A chunk that runs ahead has no token on the host yet, and names the one that its slot sampled last.
+            # With async scheduling, a decode's input token may still be on the devices. A placeholder stands for it.
             tokens += sequence.tokens[start:end] or [last_sampled_by(sequence.slot)]
             tokens += draft
             offsets.append(len(tokens))

@@ -100,7 +100,7 @@ class ImageConfig:
         return trace_on_mesh(mesh, encode, (tower, *self.encoder_inputs(mesh, bucket))).lower().compile()
 
     def encoder_scratch_bytes(self, bucket: int, devices: int, dtype: str) -> int:
-        """Estimates the encoder's temporaries from above: copies of the patches, the hidden units, and the output."""
+        """Returns an upper estimate of the encoder's temporaries: copies of the patches, hidden units and output."""
         vision = self.vision
         per_patch = 10 * vision.hidden_size + 2 * (vision.intermediate_size + 3 * vision.hidden_size) // devices
         per_token = vision.spatial_merge_size**2 * per_patch + 2 * self.levels * vision.out_hidden_size

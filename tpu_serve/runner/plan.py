@@ -99,7 +99,7 @@ class Plan:
         return operations_in([local_shards(stage.weights) for stage in self.stages])
 
     @property
-    def runs_ahead(self) -> bool:
+    def async_scheduling(self) -> bool:
         """Whether scheduling is asynchronous: a step is queued before the host has read the previous one's tokens."""
         chosen = self.config.async_scheduling
         return len(self.stages) == 1 and (self.backend.platform != "cpu" if chosen is None else chosen)

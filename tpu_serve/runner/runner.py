@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from tpu_serve.runner.batch import BatchLayout, ImageSpans, scored_positions, table_entries, write_entries
+from tpu_serve.runner.batch import BatchLayout, ImageSpans, prompt_logprob_positions, table_entries, write_entries
 from tpu_serve.runner.hosts.group import Hosts
 from tpu_serve.runner.images import ImageConfig, Pixels
 from tpu_serve.runner.sampling import Penalties
@@ -44,9 +44,9 @@ class Runner:
         `table_updates` has a list for each kind of cache, and `grammar_masks` is keyed by slot.
         """
         tokens = samples = 0
-        for _, start, end, is_sampled, _, draft in chunks:
+        for _, start, end, do_sample, _, draft in chunks:
             tokens += end - start + len(draft)
-            samples += is_sampled + len(draft)
+            samples += do_sample + len(draft)
         layout = self._layouts[_bucket_for(tokens, self.plan.limits.buckets)]
         entries = list(map(table_entries, table_updates))
         for cache, changed in enumerate(entries):
@@ -60,7 +60,7 @@ class Runner:
             list(map(list, grammar_masks.items())),
             list(map(list, images)),
             _bucket_for(samples, self._sample_buckets),
-            bool(scored_positions(chunks)),
+            bool(prompt_logprob_positions(chunks)),
         )
 
     def warm_up(self) -> None:
@@ -68,7 +68,7 @@ class Runner:
         self.set_penalties(0, SamplingParams(), [], [], [])
         for cache in range(caches := len(self.plan.cache_specs)):
             self._send_table_entries(cache, [(0, 0, 0)])
-        chunk = Chunk(ScheduledSequence([0], slot=0), start=0, end=1, samples=False, admitted=True)
+        chunk = Chunk(ScheduledSequence([0], slot=0), start=0, end=1, do_sample=False, admitted=True)
         for layout, sample_bucket in zip_longest(self._layouts.values(), self._sample_buckets):
             layout, sample_bucket = (
                 layout or next(iter(self._layouts.values())),

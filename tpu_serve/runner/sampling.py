@@ -163,7 +163,7 @@ class SamplerState(NamedTuple):
     ) -> "SamplerState":
         """Adds the step's tokens to the penalty counts, and remembers each slot's last token.
 
-        That token is undefined for a sequence with a draft, but no step runs ahead of a step that has drafts.
+        That token is undefined for a sequence with a draft, but the host waits for a step that has drafts.
         """
         rows = jnp.arange(len(tokens))
         if drafts is not None:  # a row counts only if all the drafted tokens before it were accepted

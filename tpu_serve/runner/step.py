@@ -29,7 +29,7 @@ class LastStageOutput(NamedTuple):
 
 
 def step_inputs(plan: Plan, stage: Stage, bucket: int) -> tuple[Any, Any]:
-    """Returns the abstract packed batch, and what the step takes from before it.
+    """Returns the abstract packed batch, and the step's other input.
 
     A later stage takes the previous stage's hidden states. A single stage takes each slot's last sampled token.
     """

@@ -72,8 +72,8 @@ class CacheManager(Protocol):
     def cache_blocks(self, sequence: Sequence, first: int, hashes: list[bytes]) -> None:
         """Offers the sequence's full blocks, from index `first` on, to the prefix cache. An offer may be repeated.
 
-        The step that fills them may be the one being scheduled. A cache whose writes that same step cannot read must
-        not reuse them until after `take_table_updates`.
+        The step that fills them may be the one being scheduled. If a step cannot read its own writes to this cache,
+        the manager must not reuse them until after `take_table_updates`.
         """
 
     def free(self, sequence: Sequence) -> None:
@@ -96,7 +96,7 @@ class FullAttentionManager:
         self.num_blocks, self._block_size = num_blocks, block_size
         self.pool = BlockPool(num_blocks)
         self._blocks: dict[Sequence, array[int]] = {}
-        self._first_unsent: dict[Sequence, int] = {}  # where the devices' copy of a row ends, if it is incomplete
+        self._first_unsent: dict[Sequence, int] = {}  # each row's first entry that the devices do not have yet
 
     @property
     def num_free_blocks(self) -> int:

@@ -10,7 +10,7 @@ When blocks run out, the call with the most running sequences has its youngest p
 
 With pipeline stages, several steps are in flight. Each stage runs them in order, so a later step may read or reuse an
 earlier step's blocks at once, and a sequence waits only for a token that has yet to be sampled. With a single stage it
-need not wait even for that, because the token is already on the devices: a chunk may run ahead, one position past the
+need not wait even for that, because the token is already on the devices: a decode may end one position past the
 tokens that the host has. This is async scheduling.
 
 A speculative draft is computed past a chunk's end, in the sequence's own blocks. It counts as computed, and enters the
@@ -30,8 +30,8 @@ from tpu_serve.scheduling.cache_manager import CacheManager, TableUpdate
 from tpu_serve.scheduling.sequence import Chunk, S
 from tpu_serve.scheduling.waiting import Candidate, WaitingQueue
 
-# While its call has other sequences running, a preempted sequence waits one step for each this many tokens that it has
-# to recompute. Otherwise a trickle of short requests could have it preempted and recomputed again and again.
+# While its call has other sequences running, a preempted sequence waits for (tokens to recompute) / this many
+# steps. Otherwise a trickle of short requests could have it preempted and recomputed again and again.
 RECOMPUTED_TOKENS_PER_BACKOFF_STEP = 16
 
 _uncomputed = attrgetter("uncomputed")
@@ -81,15 +81,15 @@ class Scheduler(Generic[S]):
         if sequence.slot is not None:
             self._free(sequence)
 
-    def schedule(self, run_ahead: bool = False) -> list[Chunk[S]]:
+    def schedule(self, async_scheduling: bool = False) -> list[Chunk[S]]:
         """Returns the chunks of the next step, decodes first.
 
         Their tokens count as computed from here on, so the caller must run the step and then call `complete`. With
-        `run_ahead`, a sequence whose last token is still being sampled is decoded too.
+        `async_scheduling`, a sequence whose last token is still being sampled is decoded too.
         """
         self._steps += 1
         preemptions, max_chunks = self.preemptions, self._max_sequences_per_step()
-        decodes, prefills = self._allocate_decodes(run_ahead)
+        decodes, prefills = self._allocate_decodes(async_scheduling)
         self._preempt_for_waiting(prefills)
         if self.preemptions > preemptions:
             decodes = [chunk for chunk in decodes if chunk.sequence.slot is not None]
@@ -98,7 +98,7 @@ class Scheduler(Generic[S]):
         for sequence, start, end, _, _, _ in decodes:
             sequence.computed = end
             sequence.in_flight += 1
-            if not end % self._block_size and end <= len(sequence.tokens):  # if it runs ahead, `complete` does this
+            if not end % self._block_size and end <= len(sequence.tokens):  # otherwise `complete` does this
                 self._cache_blocks(sequence, start, end)
         return decodes + self._schedule_prefills(prefills, self._max_tokens - len(decodes), max_chunks - len(decodes))
 
@@ -110,11 +110,11 @@ class Scheduler(Generic[S]):
         budget, attached = self._max_tokens - sum(chunk.end - chunk.start for chunk in chunks), []
         for chunk, draft in zip(chunks, drafts, strict=True):
             if draft and chunk.end == len(chunk.sequence.tokens):
-                sequence, start, end, samples, admitted, _ = chunk
+                sequence, start, end, do_sample, admitted, _ = chunk
                 count = min(len(draft), budget, self._capacity(sequence) - end, sequence.max_length - 1 - end)
                 if count > 0:
                     self._allocate(sequence, start, end + count)
-                    chunk = Chunk(sequence, start, end, samples, admitted, draft[:count])
+                    chunk = Chunk(sequence, start, end, do_sample, admitted, draft[:count])
                     budget -= count
             attached.append(chunk)
         return attached
@@ -129,7 +129,7 @@ class Scheduler(Generic[S]):
         """Records that a step has run. Steps complete in the order in which they were scheduled."""
         for sequence, start, end, _, _, _ in chunks:
             sequence.in_flight -= 1
-            # A block that was filled by running ahead could not be hashed before, as its last token was unknown.
+            # With async scheduling, a block's last token may have been unknown until now, so it is hashed here.
             if not end % self._block_size and end == start + 1 and sequence.slot is not None:
                 self._cache_blocks(sequence, start, end)
 
@@ -151,7 +151,7 @@ class Scheduler(Generic[S]):
                     break
         return -(-(len(self.running) + admissible) // self._stages)
 
-    def _allocate_decodes(self, run_ahead: bool) -> tuple[list[Chunk[S]], list[S]]:
+    def _allocate_decodes(self, async_scheduling: bool) -> tuple[list[Chunk[S]], list[S]]:
         """Allocates blocks for the running sequences that have one token to compute, preempting if none are free.
 
         Returns their chunks, and the sequences that have more to compute. Either may include preempted sequences.
@@ -159,7 +159,7 @@ class Scheduler(Generic[S]):
         decodes, prefills = [], []
         for sequence in self.running.copy():
             start, end = sequence.computed, len(sequence.tokens)
-            end += run_ahead and start == end and end + 1 < sequence.max_length
+            end += async_scheduling and start == end and end + 1 < sequence.max_length
             if start + 1 < end:
                 prefills.append(sequence)
             elif start < end and not sequence.is_paused:
@@ -208,11 +208,11 @@ class Scheduler(Generic[S]):
                 start, admitted = chunks[sequence].start, chunks[sequence].admitted
             else:
                 sequence.in_flight += 1
-            samples = end == len(sequence.tokens)
-            chunks[sequence] = _new_chunk((sequence, start, end, samples, admitted, ()))
+            do_sample = end == len(sequence.tokens)
+            chunks[sequence] = _new_chunk((sequence, start, end, do_sample, admitted, ()))
             self._allocate(sequence, start, end)
             self._cache_blocks(sequence, computed, end)  # a step writes KV before it reads, so it can share these too
-            if samples:
+            if do_sample:
                 prefills.remove(sequence)
             return end - computed
 
@@ -264,7 +264,9 @@ class Scheduler(Generic[S]):
     def _will_compute(self, prefill: S, sequence: S, start: int) -> bool:
         """Returns whether `prefill` has yet to compute a block identical to the block of `sequence` at `start`."""
         end = start + self._block_size
-        if not (self._prefix_caching and prefill.computed < end <= min(sequence.skippable, len(prefill.tokens))):
+        if not (
+            self._prefix_caching and prefill.computed < end <= min(sequence.max_cached_tokens, len(prefill.tokens))
+        ):
             return False
         return self._block_hashes(sequence, start, end) == self._block_hashes(prefill, start, end)
 
@@ -308,7 +310,7 @@ class Scheduler(Generic[S]):
 
     def _cached_blocks(self, sequence: S) -> int:
         """Returns the length, in blocks, of the longest prefix of the sequence that every manager can reuse."""
-        if not (self._prefix_caching and (hashes := self._block_hashes(sequence, 0, sequence.skippable))):
+        if not (self._prefix_caching and (hashes := self._block_hashes(sequence, 0, sequence.max_cached_tokens))):
             return 0
         lengths: Iterable[int] = self.managers[0].reusable_prefixes(hashes)
         for manager in self.managers[1:]:

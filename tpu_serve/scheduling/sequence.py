@@ -36,12 +36,12 @@ class Sequence:
     top_prompt_logprobs: int = 0  # how many of the likeliest tokens to report at each prompt position
 
     @property
-    def skippable(self) -> int:
+    def max_cached_tokens(self) -> int:
         """How many leading tokens may come from the prefix cache. The last token always runs, to get its logits."""
         return len(self.tokens) - 1
 
     @property
-    def unscored(self) -> range:
+    def pending_logprobs(self) -> range:
         """The positions whose logits are still needed for prompt log-probabilities."""
         return range(0)
 
@@ -63,6 +63,6 @@ class Chunk(NamedTuple, Generic[S]):
     sequence: S
     start: int
     end: int
-    samples: bool  # whether a token is sampled after it, which is not so in the middle of a prefill
+    do_sample: bool  # whether a token is sampled after it, which is not so in the middle of a prefill
     admitted: bool  # whether the sequence was given its slot in this step
     draft: abc.Sequence[int] = ()  # speculative tokens to verify, at the positions from `end` on

@@ -5,7 +5,7 @@ admitted in order. Among calls, the one with the fewest running sequences is fir
 
 A call with nothing running may overtake the first in line if it has less to prefill. So that short prompts cannot
 starve a long one, the prompts that overtake it may together be only as long as it is. A call that already has running
-sequences may use any room that the calls with none cannot use, because they can take it back by preemption.
+sequences may use any room that is left over, since a call with nothing running can reclaim it by preemption.
 """
 
 import itertools

@@ -2,8 +2,9 @@
 
 A request passes through these files on its way in:
 
-    http/ or grpc/        read the request and convert it to a `Call` (call.py)
-    service.py            opens a `Job` for it (job.py) and admits it to the queue (admission.py)
+    http/ or grpc/        receive the request's bytes
+    service.py            tracks it as a `Job` (job.py) and admits it to the queue (admission.py), so that the protocol
+                          may parse it into a `Call` (call.py)
     preparation.py        checks it (limits.py) and tokenizes each prompt into an engine `Request`
     engine_thread.py      passes those to `Engine.add` and steps the engine
 

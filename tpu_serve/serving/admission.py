@@ -8,19 +8,19 @@ from tpu_serve.serving.job import Job
 
 MAX_FULL_SIZE_REQUESTS = 64  # The open calls' requests may add up to this many times --max-request-bytes.
 SMALL_REQUEST_BYTES = 2**16  # A request up to this size is never refused because of the bytes that others hold.
-RESERVED_FRACTION = 1 / 16  # This fraction of the places is kept for calls that need only one.
+RESERVED_FRACTION = 1 / 16  # This fraction of the queue is kept for calls that need only one.
 
 
 class Admission:
-    """Accounts for the bytes of the open requests and for the places in the queue, of which a sequence takes one."""
+    """Accounts for the bytes of the open requests and for the queue's entries, of which each sequence takes one."""
 
-    def __init__(self, places: int, max_request_bytes: int, evict: Callable[[Job, CallError], None]) -> None:
-        self.capacity, self._evict = places, evict
-        self._free_places, self._free_bytes = places, MAX_FULL_SIZE_REQUESTS * max_request_bytes
+    def __init__(self, entries: int, max_request_bytes: int, evict: Callable[[Job, CallError], None]) -> None:
+        self.capacity, self._evict = entries, evict
+        self._free_entries, self._free_bytes = entries, MAX_FULL_SIZE_REQUESTS * max_request_bytes
         self._uploading: dict[Job, None] = {}  # the large requests that are still arriving, oldest first
 
-    def require_place(self) -> None:
-        if not self._free_places:
+    def require_room(self) -> None:
+        if not self._free_entries:
             raise _queue_full()
 
     def add_bytes(self, job: Job, count: int) -> None:
@@ -37,18 +37,18 @@ class Admission:
                 self._evict(next(iter(self._uploading)), _queue_full())
         job.raise_if_failed()
 
-    def set_places(self, job: Job, places: int) -> None:
-        """Changes how many places a job holds, or raises if too few are free. It holds none while it uploads."""
-        available = self._free_places + job.places
-        reserved = int(self.capacity * RESERVED_FRACTION) if places > 1 and available < self.capacity else 0
-        if places > max(available - reserved, job.places):
+    def set_queue_entries(self, job: Job, entries: int) -> None:
+        """Changes how many queue entries a job holds, or raises if too few are free. It holds none while it uploads."""
+        available = self._free_entries + job.queue_entries
+        reserved = int(self.capacity * RESERVED_FRACTION) if entries > 1 and available < self.capacity else 0
+        if entries > max(available - reserved, job.queue_entries):
             raise _queue_full()
         self._uploading.pop(job, None)
-        self._free_places, job.places = available - places, places
+        self._free_entries, job.queue_entries = available - entries, entries
 
     def release(self, job: Job) -> None:
         self._uploading.pop(job, None)
-        self._free_places += job.places
+        self._free_entries += job.queue_entries
         self._free_bytes += job.request_bytes
 
 

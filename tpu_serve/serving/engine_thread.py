@@ -22,7 +22,7 @@ OBJECTS_PER_SEQUENCE = 16  # the Python objects that the steps in flight and the
 Command = tuple[Literal["add", "abort", "stop"], list[Generation]]
 
 
-def calm_collector(sequences: int) -> None:
+def tune_gc(sequences: int) -> None:
     """Freezes the objects made during start-up, and raises the garbage collector's threshold to fit one step.
 
     Otherwise a large step triggers collections that find nothing, and each full one walks all the start-up objects.
@@ -102,7 +102,7 @@ class EngineThread:
 
     def _serve(self, engine: "Engine") -> None:
         engine.warm_up()
-        calm_collector(engine.plan.limits.sequences)
+        tune_gc(engine.plan.limits.sequences)
         self._call_on_loop(self._on_ready, engine)
         while self._apply_commands(engine):
             self.step_started_at = time.monotonic()

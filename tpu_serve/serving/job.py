@@ -26,7 +26,7 @@ def size_class(num_bytes: int) -> int:
     return bisect_left((SMALL_WORK_BYTES, MEDIUM_WORK_BYTES), num_bytes)
 
 
-class Workers:
+class ThreadPools:
     """The thread pools that all jobs share. Each list is indexed by `size_class`.
 
     Small work has its own pools, so it never queues behind large work. Larger work gets fewer threads, which bounds
@@ -46,23 +46,23 @@ class Workers:
 class Job:
     """The server's state for one open call. Its methods are called on the event loop."""
 
-    def __init__(self, workers: Workers, key_index: int | None) -> None:
+    def __init__(self, pools: ThreadPools, key_index: int | None) -> None:
         self.key_index = key_index  # which of the API keys the client used
         self.arrived_at = self.queued_at = time.monotonic()
         self.waiting_on_client_since: float | None = self.arrived_at  # None while it waits on the server instead
-        self.places = self.request_bytes = 0  # what `Admission` has charged to it
+        self.queue_entries = self.request_bytes = 0  # what `Admission` has charged to it
         self.upload = bytearray()  # the part of an HTTP body that has arrived so far
         self.generations: list[Generation] = []  # one for each prompt, once the call is prepared
         self.num_unfinished = 0  # completions
         self.repeats_prompt = False  # whether the reply includes the prompt with each choice
         self.usage = Usage()
         self.error: CallError | None = None
-        self._workers, self._pending, self._changed = workers, dict[int, Choice](), asyncio.Event()
+        self._pools, self._pending, self._changed = pools, dict[int, Choice](), asyncio.Event()
         self._permit: tuple[asyncio.Semaphore, asyncio.Task[Any]] | None = None
 
     async def begin_preparing(self) -> None:
         """Waits for a permit to prepare the request, if it is large. `end_preparing` returns the permit."""
-        if permits := self._workers.preparation_permits[size_class(self.request_bytes)]:
+        if permits := self._pools.preparation_permits[size_class(self.request_bytes)]:
             self._permit = permits, asyncio.create_task(permits.acquire())
             await self._wait_for_future(self._permit[1])
 
@@ -74,7 +74,7 @@ class Job:
 
     async def run(self, function: Callable[..., T], *arguments: object, has_grammar_or_images: bool = False) -> T:
         """Runs a function on a worker thread. If the job ends first, work that has not begun is dropped."""
-        pools = self._workers.grammars_and_images if has_grammar_or_images else self._workers.requests
+        pools = self._pools.grammars_and_images if has_grammar_or_images else self._pools.requests
         return await self._run_in(pools[size_class(self.request_bytes)], function, *arguments)
 
     def put(self, choice: Choice) -> None:
@@ -93,7 +93,7 @@ class Job:
                 if size <= MAX_INLINE_REPLY_BYTES:
                     yield serialize(choices)
                 else:
-                    yield await self._run_in(self._workers.replies[size_class(size)], serialize, choices)
+                    yield await self._run_in(self._pools.replies[size_class(size)], serialize, choices)
 
     async def result(self, serialize: Callable[[list[Choice]], T]) -> list[T]:
         """Waits until every completion has finished, and returns the serialized batches of choices."""

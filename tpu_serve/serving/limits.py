@@ -25,7 +25,7 @@ STOP_TOKENS = 1024
 BIASES = 2**16  # entries in logit_bias
 LOGPROBS = 2**23  # over all positions and sequences
 GRAMMAR_CHARACTERS = 2**20
-PIXEL_BYTES_PER_PLACE = 2**22  # Decoded images take places in the queue, since a small file can be a large image.
+PIXEL_BYTES_PER_QUEUE_ENTRY = 2**22  # Decoded images take queue entries, since a small file can be a large image.
 TOKENIZED = 2**20  # the tokens of a text that is only counted or will be truncated, and so need not fit the model
 
 

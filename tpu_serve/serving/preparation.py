@@ -1,4 +1,4 @@
-"""Turns a `Call` into the engine's requests. Templates, tokenizers and grammars are slow, so workers run this."""
+"""Turns a `Call` into the engine's requests. Templates, tokenizers and grammars are slow, so thread pools run this."""
 
 from collections.abc import Iterator, Sequence
 

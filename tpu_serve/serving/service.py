@@ -15,7 +15,7 @@ from tpu_serve.serving.admission import Admission
 from tpu_serve.serving.call import Call, CallError, Prompt, has_images
 from tpu_serve.serving.config import ServerConfig
 from tpu_serve.serving.engine_thread import EngineThread
-from tpu_serve.serving.job import Job, Workers
+from tpu_serve.serving.job import Job, ThreadPools
 from tpu_serve.serving.monitoring.metrics import Metrics
 from tpu_serve.serving.monitoring.profiler import Profiler
 from tpu_serve.serving.output_processor import OutputProcessor
@@ -55,7 +55,7 @@ class Service:
         self.started_at = time.time()
         self.jobs: set[Job] = set()
         self.keys = ApiKeys(config.api_key)
-        self._workers = Workers()
+        self._pools = ThreadPools()
         self.engine_thread = EngineThread(make_engine)
         self.metrics = Metrics(self.model_names[0], self.engine_thread.stats)
         self.profiler = Profiler(config.profile_dir)
@@ -67,8 +67,8 @@ class Service:
     def open_job(self, authorization: str) -> Iterator[Job]:
         """Opens a job for a request that has begun to arrive. Leaving the block, for any reason, stops its work."""
         self.require_ready()
-        self.admission.require_place()
-        job = Job(self._workers, self.keys.identify(authorization))
+        self.admission.require_room()
+        job = Job(self._pools, self.keys.identify(authorization))
         self.jobs.add(job)
         try:
             yield job
@@ -78,7 +78,7 @@ class Service:
     async def admit(self, job: Job) -> None:
         """Gives a place in the queue to a job whose whole request has arrived, and waits until it may be parsed."""
         job.raise_if_failed()
-        self.admission.set_places(job, 1)
+        self.admission.set_queue_entries(job, 1)
         await job.begin_preparing()
 
     async def submit(self, job: Job, call: Call) -> None:
@@ -86,7 +86,7 @@ class Service:
         params, is_slow = await job.run(lambda: (self.preparer.sampling_params(call), call.has_grammar_or_images()))
         capacity, sequences = self.admission.capacity, len(call.prompts) * params.n
         limits.check("the number of prompts times n", sequences, capacity, "raise --max-num-queued-reqs")
-        self.admission.set_places(job, sequences)
+        self.admission.set_queue_entries(job, sequences)
 
         # Each API key gets its own prefix cache, so that no client can learn what another has sent.
         call.cache_salt = f"{job.key_index}:{call.cache_salt or ''}"
@@ -99,7 +99,9 @@ class Service:
 
         requests = [generation.request for generation in job.generations]
         pixel_bytes = sum(image.pixels.nbytes for request in requests for image in request.images)
-        self.admission.set_places(job, min(sequences + pixel_bytes // limits.PIXEL_BYTES_PER_PLACE, capacity))
+        self.admission.set_queue_entries(
+            job, min(sequences + pixel_bytes // limits.PIXEL_BYTES_PER_QUEUE_ENTRY, capacity)
+        )
         job.queued_at = time.monotonic()
         job.usage.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.engine_thread.add(job.generations)
@@ -165,8 +167,8 @@ class Service:
 
     def _on_ready(self, engine: "Engine") -> None:
         self.engine, self.preparer = engine, Preparer(engine.intake, self.config)
-        places = engine.plan.limits.sequences + self.config.max_num_queued_reqs
-        self.admission = Admission(places, self.config.max_request_bytes, self._evict)
+        entries = engine.plan.limits.sequences + self.config.max_num_queued_reqs
+        self.admission = Admission(entries, self.config.max_request_bytes, self._evict)
         self.metrics.describe_cache(engine)
         if self.status is Status.LOADING:
             self.set_status(Status.READY)

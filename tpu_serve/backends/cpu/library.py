@@ -31,7 +31,7 @@ def register() -> str | None:
 
 
 def bfloat16_step() -> int:
-    """Returns the multiple that a quantization block must be for bfloat16 arithmetic, or 0 if this build has none."""
+    """Returns the number that must divide a quantization block for bfloat16 arithmetic. 0 if this build has none."""
     return 0 if isinstance(found := _registered(), str) else found.tpu_serve_bfloat16_step()
 
 

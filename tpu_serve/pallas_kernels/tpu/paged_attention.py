@@ -1,10 +1,11 @@
 """Ragged paged attention for TPUs. One call serves prefill chunks and decodes, whose keys are already in the cache.
 
 Memory. A KV cache block is [block_size, width] in HBM, so one DMA brings it for all heads. Within a token's row, each
-KV head has its key, its value, and padding up to a multiple of 128 lanes. The key and the value of a head of 64
-therefore share a register: its queries are padded with zeros, and its output is the upper half of the product. Queries
-are [kv_heads, tokens * group, lanes], so the query heads that share a KV head are the rows of one matmul. Keys and
-values reach VMEM in fetches of up to `FETCH_TOKENS` tokens; kv_stream.py has those DMAs and the block table's.
+KV head has its key, its value, and padding up to a multiple of 128 lanes. With a head_dim of 64, a key and its value
+therefore share one register. The queries are then padded with zeros to 128 lanes, and the output is the upper 64 lanes
+of the product of the softmax weights with those registers. Queries are [kv_heads, tokens * group, lanes], so the query
+heads that share a KV head are the rows of one matmul. Keys and values reach VMEM in fetches of up to `FETCH_TOKENS`
+tokens; kv_stream.py has those DMAs and the block table's.
 
 Loops, from the outside in:
 1. The grid goes over aligned tiles of the flat token axis.

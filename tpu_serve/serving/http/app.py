@@ -115,7 +115,7 @@ class _JobEndpoint:
         except Exception as error:  # noqa: BLE001  (every failure is reported in OpenAI's error format)
             return error_response(as_call_error(error))
         finally:
-            job.end_preparing()  # The permit must not wait for the reply, which the client can delay.
+            job.end_preparing()  # Let the next call be prepared now, since a slow client can delay the reply.
 
     async def _read_body(self, job: Job, request: Request) -> bytes:
         config = self.service.config

@@ -13,7 +13,7 @@ from tpu_serve.planning.report import PlanReport, describe
 from tpu_serve.planning.targets import Target
 
 
-def forecast(model: str, config: EngineConfig, target_name: str | None, compiles: bool) -> PlanReport:
+def dry_run(model: str, config: EngineConfig, target_name: str | None, compiles: bool) -> PlanReport:
     target = None if target_name is None else Target.parse(target_name)
     hardware = find_hardware(config) if not target else target.for_compiler() if compiles else target.hardware
     folder, notes = Folder.find(model, config.revision, config.download_dir), []
