@@ -6,6 +6,7 @@ from full_size import BLOCK_FP8, QWEN3_VL, absent, plan_for
 from tiny import random_prompt, run
 
 from tpu_serve import ConfigError
+from tpu_serve.planning.report import describe
 from tpu_serve.runner import runner
 from tpu_serve.runner.batch import NO_SLOT, BatchLayout
 from tpu_serve.runner.step import trace_step
@@ -46,6 +47,15 @@ def test_a_long_context_with_many_sequences_keeps_small_blocks_and_a_small_batch
     lowered = trace_step(plan, plan.stages[0], 256).lower(lowering_platforms=("tpu",)).as_text()
     assert 'kernel_name = "paged_attention"' in lowered and "256x1x2048xi32" in lowered
     assert long_context(tmp_path, block_size=16).fits
+
+
+def test_the_tables_count_against_the_memory_even_when_they_alone_are_too_much(tmp_path):
+    roomy = describe(long_context(tmp_path, kv_cache_memory_bytes=10**10))
+    memory, table = roomy.bytes_per_device, 256 * 2048 * 4
+    left = roomy.usable_bytes - (memory.total - memory.kv_cache)
+    assert long_context(tmp_path, kv_cache_memory_bytes=left).fits
+    tight = describe(long_context(tmp_path, kv_cache_memory_bytes=left + table // 2))
+    assert not tight.fits and tight.bytes_per_device.buffers == memory.buffers
 
 
 def test_one_sequences_row_must_fit_smem(tmp_path):

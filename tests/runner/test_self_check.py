@@ -6,8 +6,8 @@ from full_size import AWQ, BLOCK_FP8, INT8, QWEN3_30B, plan_for
 
 from tpu_serve import ConfigError
 from tpu_serve.engine import startup
-from tpu_serve.pallas_kernels.tpu import experts, grouped_matmul, kv_write, paged_attention
-from tpu_serve.runner.self_check import check_kernels
+from tpu_serve.pallas_kernels.tpu import experts, grouped_matmul, kv_stream, kv_write, paged_attention
+from tpu_serve.runner.self_check import check_kernels, checks_of, run_checks
 
 NARROW = QWEN3_30B | dict(vocab_size=300, hidden_size=256, num_hidden_layers=2, num_attention_heads=8, num_experts=8)
 NARROW |= dict(moe_intermediate_size=128, max_position_embeddings=256)
@@ -34,6 +34,25 @@ BREAKS = {
     "grouped_matmul": (grouped_matmul, lambda real: lambda *a, **k: real(*a, **k).at[40, 0].set(jnp.nan)),
     "routed_experts": (experts, lambda real: lambda *a, **k: real(*a[:4], a[4][:, ::-1], **k)),
 }
+
+
+@pytest.mark.slow
+def test_a_wrong_block_table_row_is_caught_at_a_tpus_block_size(tmp_path, monkeypatch):
+    model = NARROW | dict(max_position_embeddings=32768, num_attention_heads=2, num_key_value_heads=1, head_dim=64)
+    plan = plan_for(tmp_path, model, None, "cpu", dict(kernels="pallas", block_size=128))
+    checks, real = [check for check in checks_of(plan) if "attention" in check.name], kv_stream.KVStream._block_id
+    run_checks(checks, plan.hardware.devices[0])
+
+    def without_wrapping_around(stream, sequence, block):
+        return real(stream, jnp.minimum(sequence, kv_stream.RING_ROWS - 1), block)
+
+    def from_the_first_piece_only(stream, sequence, block):
+        return real(stream, sequence, block % paged_attention.TABLE_ALIGNMENT)
+
+    for mistake in (without_wrapping_around, from_the_first_piece_only):
+        monkeypatch.setattr(kv_stream.KVStream, "_block_id", mistake)
+        with pytest.raises(ConfigError, match="kernel paged_attention is wrong"):
+            run_checks(checks, plan.hardware.devices[0])
 
 
 def test_a_kernel_that_does_not_build_is_named(qwen, monkeypatch):

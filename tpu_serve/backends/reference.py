@@ -128,23 +128,21 @@ def _paged_attention(
     *,
     scale: float,
 ) -> Float32[Array, "tokens kv_heads group head_dim"]:
-    """Runs all queries against each sequence in turn, and keeps the results of that sequence's own queries."""
+    """Computes one token at a time, over all the blocks of its sequence."""
     tokens, kv_heads, _group, head_dim = queries.shape
-    sequence, position = (x[:, None, None, None] for x in _positions(batch, tokens))
 
-    def attend(i: Array, out: Array) -> Array:
-        blocks = block_table[batch.slots[i], 0, : cache.shape[1]]  # the rest of the row can only be padding
+    def attend(token: tuple[Array, Array, Array]) -> Array:
+        query, sequence, position = token
+        blocks = block_table[batch.slots[sequence], 0, : cache.shape[1]]  # the rest of the row can only be padding
         rows = cache[layer, blocks].reshape(-1, cache.shape[3])
-        key_position = jnp.arange(len(rows))
-        keys, values = (
-            jnp.where(key_position[:, None, None] < batch.lengths[i], x.astype(jnp.float32), 0)
-            for x in from_rows(rows, kv_heads, head_dim)
-        )
-        scores = jnp.einsum("thgd,shd->thgs", queries.astype(jnp.float32), keys, precision="highest") * scale
-        weights = jax.nn.softmax(jnp.where(key_position <= position, scores, -jnp.inf))
-        return jnp.where(sequence == i, jnp.einsum("thgs,shd->thgd", weights, values, precision="highest"), out)
+        keys, values = (x.astype(jnp.float32) for x in from_rows(rows, kv_heads, head_dim))
+        is_visible = jnp.arange(len(rows)) <= position
+        scores = jnp.einsum("hgd,shd->hgs", query, keys, precision="highest") * scale
+        weights = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
+        values = jnp.where(is_visible[:, None, None], values, 0)  # a weight of zero does not cancel a NaN
+        return jnp.einsum("hgs,shd->hgd", weights, values, precision="highest")
 
-    return lax.fori_loop(0, len(batch.slots), attend, jnp.zeros(queries.shape, jnp.float32))
+    return lax.map(attend, (queries.astype(jnp.float32), *_positions(batch, tokens)))
 
 
 REFERENCES = (

@@ -29,12 +29,13 @@ from tpu_serve.ops.operation import (
     Workload,
     relative_error,
 )
-from tpu_serve.pallas_kernels.tpu.paged_attention import CHUNK_TOKENS, FETCH_TOKENS
+from tpu_serve.pallas_kernels.tpu.paged_attention import CHUNK_TOKENS, FETCH_TOKENS, TABLE_ALIGNMENT
 
-# The check's batch has two decodes, a draft, a prefill chunk and an unused entry. They cross the kernels' tile edges.
-CHECK_QUERIES = (1, 1, 4, 150, 0)
-CHECK_LENGTHS = (FETCH_TOKENS + 9, 1, CHUNK_TOKENS + 2, CHUNK_TOKENS + 190, 0)
-CHECK_SLOTS = (3, 1, 4, 2, 0)
+# The check's batch has decodes, a draft, a prefill chunk and an unused entry, which cross the kernels' tile edges. It
+# has more sequences than the TPU kernel keeps block table rows. The first one's length is chosen by `_check_batch`.
+CHECK_QUERIES = (1, 1, 4, 150, 1, 1, 1, 0)
+CHECK_LATER_LENGTHS = (1, CHUNK_TOKENS + 2, CHUNK_TOKENS + 190, 7, 40, 3, 0)
+CHECK_SLOTS = (3, 6, 1, 4, 7, 2, 5, 0)
 BEYOND_32_BITS = 2**32 + 2**28  # an offset into the cache, in elements
 
 Heads = Float[Array, "rows heads head_dim"]
@@ -109,7 +110,7 @@ class PagedAttention(Operation):
             yield Check(name, partial(self._compare, backend, config, sizes))
 
     def _compare(self, backend: Backend, config: EngineConfig, sizes: CheckSizes, key: PRNGKeyArray) -> Errors:
-        batch, table, num_blocks = _check_batch(sizes.block_size, backend)
+        batch, table, num_blocks = _check_batch(sizes, backend)
         tokens, heads = sum(CHECK_QUERIES) + 8, (self.kv_heads, self.head_dim)
         row, keys = backend.cache_row(*heads, config.cache_dtype), jax.random.split(key, 3)
         old = jax.random.normal(keys[0], (2, 2 * num_blocks * sizes.block_size, *heads))
@@ -152,10 +153,15 @@ def _has_write_kernel(backend: Backend) -> bool:
     return backend.implementation("write_kv").is_pallas
 
 
-def _check_batch(block_size: int, backend: Backend) -> tuple[RaggedBatch, BlockTable, int]:
-    """Returns the check's batch, a block table that scatters it over the cache, and the number of blocks."""
-    counts = np.array([-(-length // block_size) for length in CHECK_LENGTHS])
+def _check_batch(sizes: CheckSizes, backend: Backend) -> tuple[RaggedBatch, BlockTable, int]:
+    """Returns the check's batch, a block table that scatters it over the cache, and the number of blocks.
+
+    The first sequence needs several fetches of keys and, if a real one can, several DMAs of its block table row.
+    """
+    longest = max(FETCH_TOKENS + 9, min(TABLE_ALIGNMENT * sizes.block_size * 5 // 4, sizes.max_model_len))
+    lengths = (longest, *CHECK_LATER_LENGTHS)
+    counts = np.array([-(-length // sizes.block_size) for length in lengths])
     rows = np.zeros((len(counts), 1, round_up(counts.max(), backend.block_table_alignment)), np.int32)
     rows[np.arange(rows.shape[2]) < counts[:, None, None]] = np.random.default_rng(0).permutation(counts.sum())
-    batch = RaggedBatch(*map(jnp.array, (np.cumsum([0, *CHECK_QUERIES]), CHECK_LENGTHS, CHECK_SLOTS)))
+    batch = RaggedBatch(*map(jnp.array, (np.cumsum([0, *CHECK_QUERIES]), lengths, CHECK_SLOTS)))
     return batch, jnp.array(rows[np.argsort(CHECK_SLOTS)]), int(counts.sum())

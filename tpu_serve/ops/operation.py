@@ -62,6 +62,7 @@ class CheckSizes(NamedTuple):
 
     step_tokens: int
     block_size: int
+    max_model_len: int
     cache_rows: int  # layers times tokens, in the largest KV cache
 
 

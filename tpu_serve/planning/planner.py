@@ -57,10 +57,12 @@ class Planner:
             raise ConfigError("enable_return_routed_experts is set, but this model has no experts")
 
         # The block tables depend on the caches' size, and take memory from them. The second round accounts for that.
-        for _ in range(2):
+        for is_second_round in (False, True):
             tokens = min(
                 memory.cacheable_tokens(stage, limits.sequences, config, hardware, backend) for stage in stages
             )
+            if is_second_round and tokens < 0:
+                break  # keep the tables that do not fit, so that the report shows why
             size = capacity.cache_size(config, backend, limits, family.context_length, tokens)
             stages = [memory.with_caches(stage, size, config, backend) for stage in stages]
         plan = Plan(config, hardware, family, images, backend, limits, size, tuple(stages), tokens, ())

@@ -35,7 +35,7 @@ def check_kernels(plan: Plan) -> None:
 def checks_of(plan: Plan) -> list[Check]:
     """Returns the distinct checks of all the model's operations."""
     cache_rows = max(len(stage.layers) for stage in plan.stages) * plan.cache_size.tokens
-    sizes = CheckSizes(plan.limits.tokens, plan.cache_size.block_size, cache_rows)
+    sizes = CheckSizes(plan.limits.tokens, plan.cache_size.block_size, plan.cache_size.max_model_len, cache_rows)
     checks = (check for operation in plan.operations for check in operation.checks(plan.backend, plan.config, sizes))
     return list({check.name: check for check in checks}.values())
 
